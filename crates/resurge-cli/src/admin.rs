@@ -1,0 +1,44 @@
+//! `[admin] listen`: metrics, status and health over HTTP.
+
+use std::net::SocketAddr;
+
+use anyhow::Context;
+use axum::Router;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use axum::routing::get;
+use resurge::Handle;
+
+use crate::metrics;
+
+/// Binds `address`, and serves in the background from then on.
+pub async fn serve(address: SocketAddr, consumer: Handle) -> anyhow::Result<()> {
+    let listener = tokio::net::TcpListener::bind(address).await;
+    let listener = listener.with_context(|| format!("can't listen on {address}; choose another admin.listen"))?;
+    tracing::info!(address = %listener.local_addr()?, "serving /metrics, /status, /healthz and /readyz");
+    let routes = Router::new()
+        // A consume loop that dies ends the process, so answering at all is the sign of life.
+        .route("/healthz", get(async || "ok\n"))
+        .route("/readyz", get(readiness))
+        .route("/status", get(status))
+        .route("/metrics", get(metrics));
+    tokio::spawn(axum::serve(listener, routes.with_state(consumer)).into_future());
+    Ok(())
+}
+
+const NOT_RUNNING: (StatusCode, &str) = (StatusCode::SERVICE_UNAVAILABLE, "starting or stopping\n");
+
+async fn readiness(State(consumer): State<Handle>) -> impl IntoResponse {
+    consumer.status().await.filter(|status| !status.stopping).map(|_| "ok\n").ok_or(NOT_RUNNING)
+}
+
+async fn status(State(consumer): State<Handle>) -> impl IntoResponse {
+    let json = consumer.status().await.and_then(|status| serde_json::to_string_pretty(&status).ok());
+    json.map(|json| ([(header::CONTENT_TYPE, "application/json")], json + "\n")).ok_or(NOT_RUNNING)
+}
+
+async fn metrics(State(consumer): State<Handle>) -> impl IntoResponse {
+    let text = metrics::render(consumer.status().await.unwrap_or_default());
+    ([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
+}

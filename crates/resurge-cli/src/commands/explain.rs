@@ -1,0 +1,186 @@
+//! `resurge explain`. The timelines come from stepping the engine's own ladder.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use resurge::plan::TopicPlan;
+use resurge::policy::{History, INVALID_ERRORS, Ladder, ResolvedRule, Step};
+use resurge::time::{Human, Time};
+use resurge::{GiveUp, Verdict};
+use serde::Serialize;
+
+use crate::options::{FileOption, Overrides};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    overrides: Overrides,
+}
+
+#[derive(Serialize)]
+struct Report {
+    topics: Vec<Topic>,
+}
+
+#[derive(Serialize)]
+struct Topic {
+    topic: String,
+    timeout_ms: u64,
+    verdicts: Vec<Timeline>,
+    rules: Vec<Rule>,
+}
+
+#[derive(Serialize)]
+struct Rule {
+    status: Vec<u16>,
+    error: Option<String>,
+    verdicts: Vec<Timeline>,
+}
+
+/// What happens to a record whose every call ends in one verdict.
+#[derive(Serialize)]
+struct Timeline {
+    verdict: Verdict,
+    /// `None` where the deadline is the cap.
+    calls: Option<u32>,
+    deadline_ms: Option<u64>,
+    waits: Vec<Wait>,
+    give_up: Option<GiveUp>,
+    dead_letter_topic: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Wait {
+    min_ms: u64,
+    max_ms: u64,
+    /// `None` is until the deadline.
+    times: Option<u32>,
+}
+
+pub fn run(file: &FileOption, arguments: Arguments) -> anyhow::Result<()> {
+    let config = arguments.overrides.load(file)?;
+    let plan = config.plan()?;
+    for topic in &plan.topics {
+        crate::handlers::check(&plan, topic).map_err(|problem| config.explain(&problem))?;
+    }
+    let report = Report { topics: plan.topics.iter().map(describe).collect() };
+    let mut out = io::stdout().lock();
+    if arguments.json {
+        return Ok(writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?);
+    }
+    for topic in &report.topics {
+        print(&mut out, topic)?;
+    }
+    writeln!(out, "Unless a rule says otherwise, these errors are invalid:")?;
+    Ok(INVALID_ERRORS.chunks(4).try_for_each(|names| writeln!(out, "  {}", names.join(", ")))?)
+}
+
+fn describe(topic: &TopicPlan) -> Topic {
+    let rule = |ResolvedRule { written, ladder }: &ResolvedRule| {
+        let failing = [Verdict::Transient, Verdict::Retry, Verdict::Unavailable, Verdict::Invalid];
+        let verdicts = if written.verdict.is_some() { written.verdict.as_slice() } else { &failing };
+        let verdicts = verdicts.iter().map(|&verdict| timeline(ladder, verdict)).collect();
+        Rule { status: written.status.clone(), error: written.error.clone(), verdicts }
+    };
+    Topic {
+        topic: topic.name.to_string(),
+        timeout_ms: topic.timeout.as_millis() as u64,
+        verdicts: Verdict::ALL.map(|verdict| timeline(&topic.policy.ladder, verdict)).into(),
+        rules: topic.policy.rules.iter().map(rule).collect(),
+    }
+}
+
+fn timeline(ladder: &Ladder, verdict: Verdict) -> Timeline {
+    let has_deadline = matches!(verdict, Verdict::Unavailable | Verdict::Later);
+    let (mut shortest, mut longest) = (History::new(Time::default()), History::new(Time::default()));
+    let (mut waits, mut calls, mut now) = (Vec::<Wait>::new(), 1, Time::default());
+    while let Step::Wait(min) = ladder.step(verdict, None, &mut shortest, now, 1.0)
+        && let Step::Wait(max) = ladder.step(verdict, None, &mut longest, now, 0.0)
+    {
+        let wait = Wait { min_ms: min.as_millis() as u64, max_ms: max.as_millis() as u64, times: Some(1) };
+        match waits.last_mut() {
+            Some(last) if (last.min_ms, last.max_ms) == (wait.min_ms, wait.max_ms) => {
+                last.times = last.times.map(|n| n + 1)
+            }
+            _ => waits.push(wait),
+        }
+        (calls, now) = (calls + 1, now + min);
+        if has_deadline && longest.backoffs == History::BACKOFFS_MAX {
+            break;
+        }
+    }
+    if let Some(last) = waits.last_mut().filter(|last| has_deadline && last.times != Some(1)) {
+        last.times = None;
+    }
+    let give_up = Some(ladder.give_up).filter(|_| !matches!(verdict, Verdict::Ok | Verdict::Stop));
+    Timeline {
+        verdict,
+        calls: Some(calls).filter(|_| !has_deadline),
+        deadline_ms: Some(ladder.deadline.as_millis() as u64).filter(|_| has_deadline),
+        waits,
+        give_up,
+        dead_letter_topic: (give_up == Some(GiveUp::DeadLetter)).then(|| ladder.dead_letter_topic.to_string()),
+    }
+}
+
+fn human(millis: u64) -> Human {
+    Human(Duration::from_millis(millis))
+}
+
+fn range(min_ms: u64, max_ms: u64) -> String {
+    if min_ms == max_ms { human(max_ms).to_string() } else { format!("{} to {}", human(min_ms), human(max_ms)) }
+}
+
+fn print(out: &mut impl Write, topic: &Topic) -> io::Result<()> {
+    writeln!(out, "{}: a call that takes over {} is a retry\n", topic.topic, human(topic.timeout_ms))?;
+    topic.verdicts.iter().try_for_each(|timeline| print_timeline(out, timeline))?;
+    for (rule, number) in topic.rules.iter().zip(1..) {
+        let status = Some(format!("status is in {:?}", rule.status)).filter(|_| !rule.status.is_empty());
+        let conditions: Vec<_> =
+            status.into_iter().chain(rule.error.as_ref().map(|name| format!("error is {name:?}"))).collect();
+        writeln!(out, "\n  rule {number}, when {}:", conditions.join(" and "))?;
+        rule.verdicts.iter().try_for_each(|timeline| print_timeline(out, timeline))?;
+    }
+    writeln!(out)
+}
+
+fn print_timeline(out: &mut impl Write, timeline: &Timeline) -> io::Result<()> {
+    let Timeline { verdict, waits, .. } = timeline;
+    let end = match timeline.give_up {
+        None if *verdict == Verdict::Ok => "commit".to_owned(),
+        None | Some(GiveUp::Stop) => "shut down in order; the record stays pending".to_owned(),
+        Some(GiveUp::DeadLetter) => {
+            format!("dead-letter to {}", timeline.dead_letter_topic.as_deref().unwrap_or_default())
+        }
+        Some(GiveUp::Skip) => "log it and drop it".to_owned(),
+        Some(GiveUp::Hold) => "hold it; its key waits".to_owned(),
+    };
+    let total = |part: fn(&Wait) -> u64| waits.iter().map(|wait| part(wait) * u64::from(wait.times.unwrap_or(1))).sum();
+    let course = match (timeline.calls, timeline.deadline_ms) {
+        (_, Some(deadline)) => format!("calls that use no attempt, for {}, then ", human(deadline)),
+        (Some(calls @ 2..), _) => {
+            format!("{calls} calls over {}, then ", range(total(|it| it.min_ms), total(|it| it.max_ms)))
+        }
+        _ => String::new(),
+    };
+    writeln!(out, "  {verdict:<12} {course}{end}")?;
+    if *verdict == Verdict::Later {
+        return writeln!(out, "{:17}each after the wait that the handler asks for, or else as unavailable", "");
+    }
+    let mut call = 2;
+    for wait in waits {
+        let calls = match wait.times {
+            Some(1) => format!("call {call}"),
+            Some(times) => format!("calls {call}-{}", call + times - 1),
+            None => format!("from call {call}"),
+        };
+        let when =
+            if wait.max_ms == 0 { "at once".to_owned() } else { format!("after {}", range(wait.min_ms, wait.max_ms)) };
+        writeln!(out, "{:17}{calls:<14}{when}", "")?;
+        call += wait.times.unwrap_or(0);
+    }
+    Ok(())
+}

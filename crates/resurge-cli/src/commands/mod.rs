@@ -1,0 +1,6 @@
+//! One module for each command.
+
+pub mod demo;
+pub mod explain;
+pub mod init;
+pub mod run;

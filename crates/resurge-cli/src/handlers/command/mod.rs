@@ -1,0 +1,81 @@
+//! The command handler: a long-lived child that reads records on stdin and answers on stdout.
+
+mod lines;
+mod supervisor;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use resurge::time::Time;
+use resurge::wire::child::Unanswered;
+use resurge::wire::json::write_record;
+use resurge::{Failure, Output, Record, Secret, Secrets};
+use tokio::sync::{Notify, oneshot};
+use tokio::task::JoinHandle;
+
+use super::Fault;
+use supervisor::Supervisor;
+
+type Reply = oneshot::Sender<Result<Vec<Output>, Failure>>;
+
+/// A child, restarted whenever it dies or hangs.
+pub struct Child {
+    caller: Arc<Caller>,
+    stop: oneshot::Sender<()>,
+    supervisor: JoinHandle<()>,
+}
+
+/// Where calls meet the supervisor.
+pub struct Caller {
+    state: Mutex<State>,
+    has_lines: Notify,
+    start: Instant,
+}
+
+struct State {
+    /// Lines not yet written to the child. They go in one write.
+    unwritten: Vec<u8>,
+    calls: Unanswered<Reply>,
+}
+
+impl Child {
+    pub(super) fn start(command: &[Secret], timeout: Duration, secrets: &Secrets) -> Result<Self, Fault> {
+        let state = Mutex::new(State { unwritten: Vec::new(), calls: Unanswered::new(timeout) });
+        let caller = Arc::new(Caller { state, has_lines: Notify::new(), start: Instant::now() });
+        let supervisor = Supervisor { command: command.to_vec(), secrets: secrets.clone(), caller: caller.clone() };
+        let help = r#"write the program and each argument as its own string, such as ["python3", "handler.py"]"#;
+        let process = supervisor.spawn().map_err(|message| Fault::new("command", message, help))?;
+        let (stop, stopped) = oneshot::channel();
+        Ok(Self { caller, stop, supervisor: tokio::spawn(supervisor.run(process, stopped)) })
+    }
+
+    pub fn caller(&self) -> Arc<Caller> {
+        self.caller.clone()
+    }
+
+    pub fn stop(self) -> JoinHandle<()> {
+        drop(self.stop);
+        self.supervisor
+    }
+}
+
+impl Caller {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn now(&self) -> Time {
+        Time::from_epoch(self.start.elapsed())
+    }
+
+    pub fn call(&self, record: &Record) -> impl Future<Output = Result<Vec<Output>, Failure>> + use<> {
+        let (reply, answer) = oneshot::channel();
+        let mut state = self.state();
+        let id = state.calls.send(self.now(), reply);
+        if state.unwritten.is_empty() {
+            self.has_lines.notify_one();
+        }
+        write_record(id, record.delivery(), &mut state.unwritten);
+        async { answer.await.expect("the supervisor answers every call that it takes") }
+    }
+}

@@ -1,0 +1,142 @@
+//! The HTTP handler: one POST per record.
+
+mod request;
+mod tls;
+
+use std::error::Error;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper::header::{self, HeaderMap, HeaderName};
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::client::legacy::Client;
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use resurge::plan::TopicPlan;
+use resurge::time::Time;
+use resurge::wire::json::Answer;
+use resurge::wire::{ANSWER_BYTES_MAX, http as wire};
+use resurge::{Failure, Output, Record, Secret, Verdict};
+
+use super::Fault;
+use request::Template;
+
+static VERDICT: HeaderName = HeaderName::from_static("resurge-verdict");
+static ERROR: HeaderName = HeaderName::from_static("resurge-error");
+
+/// Below the few seconds after which many servers close an idle connection, since a call that meets that close
+/// uses an attempt.
+const IDLE_TIMEOUT: Duration = Duration::from_millis(1500);
+
+/// What servers commonly accept of request headers.
+const USUAL_HEADER_BYTES_MAX: usize = 8 * 1024;
+
+pub struct Endpoint {
+    client: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
+    template: Template,
+    /// The statuses that rules name. Any other success needn't go to the rules.
+    ruled_statuses: Vec<u16>,
+}
+
+impl Endpoint {
+    pub(super) fn new(url: &Secret, topic: &TopicPlan) -> Result<Self, Fault> {
+        let template = Template::new(url, &topic.handler)?;
+        let mut tcp = HttpConnector::new();
+        tcp.enforce_http(false);
+        tcp.set_nodelay(true);
+        // Ahead of the call's own timeout, so that an unreachable host is `unavailable` and uses no attempt.
+        tcp.set_connect_timeout(Some(topic.timeout / 2));
+        let tls = HttpsConnectorBuilder::new()
+            .with_tls_config(tls::config(&topic.handler, template.is_https())?)
+            .https_or_http();
+        let connector = match topic.handler.http2 {
+            None => tls.enable_all_versions().wrap_connector(tcp),
+            Some(true) => tls.enable_http2().wrap_connector(tcp),
+            Some(false) => tls.enable_http1().wrap_connector(tcp),
+        };
+        let client = Client::builder(TokioExecutor::new())
+            .pool_timer(TokioTimer::new())
+            .pool_idle_timeout(IDLE_TIMEOUT)
+            .http2_only(topic.handler.http2 == Some(true))
+            .build(connector);
+        let ruled_statuses = topic.policy.rules.iter().flat_map(|rule| rule.written.status.clone()).collect();
+        Ok(Self { client, template, ruled_statuses })
+    }
+
+    pub async fn call(self: Arc<Self>, record: Record) -> Result<Vec<Output>, Failure> {
+        let (request, header_bytes) = self.template.request(record)?;
+        let result = match self.client.request(request).await {
+            Ok(response) => self.read(response).await,
+            Err(error) => Err(broken(&error, error.is_connect())),
+        };
+        result.map_err(|mut failure| {
+            if header_bytes > USUAL_HEADER_BYTES_MAX {
+                let note =
+                    format!("the key and headers take {header_bytes} bytes as HTTP headers, which may be too large; ");
+                failure.message.insert_str(0, &note);
+            }
+            failure
+        })
+    }
+
+    async fn read(&self, response: hyper::Response<Incoming>) -> Result<Vec<Output>, Failure> {
+        let (head, mut body) = response.into_parts();
+        let (status, verdict) = (head.status.as_u16(), text(&head.headers, &VERDICT));
+        let is_success = match &verdict {
+            Some(stated) => stated.parse() == Ok(Verdict::Ok),
+            None => head.status.is_success(),
+        };
+        let media_type = text(&head.headers, &header::CONTENT_TYPE).unwrap_or_default();
+        let is_answer =
+            media_type.split(';').next().is_some_and(|name| name.trim().eq_ignore_ascii_case(wire::ANSWER_TYPE));
+        let is_answer = is_answer && is_success;
+
+        let (mut kept, limit) = (Vec::new(), if is_answer { ANSWER_BYTES_MAX + 1 } else { wire::MESSAGE_BYTES_READ });
+        while let Some(frame) = body.frame().await {
+            match frame {
+                Ok(frame) => kept.extend(frame.data_ref().into_iter().flatten().take(limit - kept.len())),
+                // A success counts only once it has arrived whole.
+                Err(error) if is_success => return Err(broken(&error, false)),
+                Err(_) => break,
+            }
+            if kept.len() == limit && (is_answer || !is_success) {
+                break;
+            }
+        }
+
+        if !is_success || (verdict.is_none() && !is_answer && self.ruled_statuses.contains(&status)) {
+            let (error, retry_after) = (text(&head.headers, &ERROR), text(&head.headers, &header::RETRY_AFTER));
+            let (verdict, error, retry_after) = (verdict.as_deref(), error.as_deref(), retry_after.as_deref());
+            let now = Time::from_epoch(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default());
+            return Err(wire::Response { status, verdict, error, retry_after, body: &kept }.failure(now));
+        }
+        if kept.len() > ANSWER_BYTES_MAX {
+            return Err(Failure::new("MalformedAnswer", "the answer is larger than 64 MiB; emit less for one record"));
+        }
+        if is_answer && !kept.is_empty() { Answer::parse(&kept, Some(Verdict::Ok)).result } else { Ok(Vec::new()) }
+    }
+}
+
+fn text<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<std::borrow::Cow<'a, str>> {
+    Some(String::from_utf8_lossy(headers.get(name)?.as_bytes()))
+}
+
+/// A call that got no whole answer.
+fn broken(error: &(dyn Error + 'static), is_connect: bool) -> Failure {
+    let causes: Vec<_> = resurge::causes(error).collect();
+    let message = causes.iter().map(ToString::to_string).collect::<Vec<_>>().join(": ");
+    // Under TLS 1.3, a refused client certificate shows only after connecting.
+    let (name, verdict) = if causes.iter().any(|cause| cause.is::<rustls::Error>()) {
+        ("TlsFailed", Verdict::Unavailable)
+    } else if is_connect {
+        ("ConnectFailed", Verdict::Unavailable)
+    } else if causes.iter().filter_map(|cause| cause.downcast_ref()).any(hyper::Error::is_parse) {
+        ("NotHttp", Verdict::Unavailable)
+    } else {
+        ("ConnectionReset", Verdict::Transient)
+    };
+    Failure::new(name, message).fallback(verdict)
+}

@@ -1,0 +1,98 @@
+//! The `resurge` binary. It uses only the library's public API.
+
+mod admin;
+mod commands;
+mod handlers;
+mod metrics;
+mod options;
+
+use std::io::{self, IsTerminal, Write};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand, ValueEnum};
+use resurge::ConfigError;
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+/// It serves librdkafka's allocations too, which is where it gains most.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Failure handling for Kafka consumers: classify, retry, back off and dead-letter, in key order
+#[derive(Parser)]
+#[command(name = "resurge", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    file: options::FileOption,
+    /// The form of the log on stderr
+    #[arg(long, global = true, env = "RESURGE_LOG_FORMAT", default_value = "text", ignore_case = true)]
+    log_format: LogFormat,
+    /// The least severe level to log: error, warn, info or debug [default: info]
+    #[arg(long, global = true, env = "RESURGE_LOG_LEVEL", value_name = "LEVEL")]
+    log_level: Option<LevelFilter>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Watch records succeed, retry and fail, on an embedded broker
+    Demo,
+    /// Write a commented starter file
+    Init(commands::init::Arguments),
+    /// Consume and call the handler, until SIGTERM or Ctrl-C
+    Run(options::Overrides),
+    /// Print each verdict's timeline under this configuration, offline
+    Explain(commands::explain::Arguments),
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
+}
+
+fn main() -> ExitCode {
+    let Arguments { command, file, log_format, log_level } = Arguments::parse();
+    // The demo tells its own story on stdout.
+    let default_level = if matches!(command, Command::Demo) { LevelFilter::ERROR } else { LevelFilter::INFO };
+    start_logging(log_format, log_level.unwrap_or(default_level));
+    let result = match command {
+        Command::Demo => on_runtime(commands::demo::run()),
+        Command::Init(arguments) => commands::init::run(&file, &arguments),
+        Command::Run(overrides) => on_runtime(commands::run::run(&file, overrides)),
+        Command::Explain(arguments) => commands::explain::run(&file, arguments),
+    };
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    match log_format {
+        LogFormat::Text => drop(writeln!(io::stderr(), "error: {error:#}")),
+        LogFormat::Json => tracing::error!("{error:#}"),
+    }
+    let is_usage = error.is::<ConfigError>() || matches!(error.downcast_ref(), Some(resurge::Error::Config(_)));
+    ExitCode::from(if is_usage { 2 } else { 1 })
+}
+
+fn on_runtime(command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let result = runtime.block_on(command);
+    // A name lookup that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    result
+}
+
+fn start_logging(format: LogFormat, level: LevelFilter) {
+    // The HTTP libraries' own debug lines show URLs and headers.
+    let ours = Targets::new().with_target("resurge", level);
+    let layer = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false).log_internal_errors(false);
+    let layer = match format {
+        LogFormat::Text => {
+            layer.with_ansi(io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none()).boxed()
+        }
+        LogFormat::Json => layer.json().flatten_event(true).boxed(),
+    };
+    tracing_subscriber::registry().with(layer.with_filter(ours)).init();
+}

@@ -1,0 +1,111 @@
+//! The metrics, declared in one list. No label takes record data.
+
+use std::fmt;
+
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet};
+use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
+use prometheus_client::registry::Registry;
+use resurge::{PartitionStatus, Status};
+
+type Sample = (Vec<(&'static str, String)>, u64);
+
+struct Metric {
+    name: &'static str,
+    kind: MetricType,
+    help: &'static str,
+    samples: fn(&Status) -> Vec<Sample>,
+}
+
+const fn metric(
+    name: &'static str,
+    kind: MetricType,
+    help: &'static str,
+    samples: fn(&Status) -> Vec<Sample>,
+) -> Metric {
+    Metric { name, kind, help, samples }
+}
+
+const METRICS: &[Metric] = &[
+    metric("resurge_calls", Counter, "Handler calls that ended, by verdict.", |status| by("verdict", &status.calls)),
+    metric("resurge_handled", Counter, "Records that ended handled.", |status| one(status.handled)),
+    metric("resurge_dead_letters", Counter, "Confirmed dead letters, by reason.", |status| {
+        by("reason", &status.dead_letters)
+    }),
+    metric("resurge_skipped", Counter, "Records dropped because give_up is skip.", |status| one(status.skipped)),
+    metric(
+        "resurge_offsets_lost",
+        Counter,
+        "Offsets deleted before they were read.",
+        |status| one(status.offsets_lost),
+    ),
+    metric("resurge_commit_failures", Counter, "Commits that failed.", |status| one(status.commit_failures)),
+    metric("resurge_write_failures", Counter, "Writes that failed, each sent again.", |status| {
+        one(status.write_failures)
+    }),
+    metric("resurge_memory_bytes", Gauge, "Memory taken by records and writes.", |status| {
+        one(status.memory_bytes as u64)
+    }),
+    metric("resurge_running", Gauge, "Calls under way, by partition.", |status| each(status, |it| it.running)),
+    metric("resurge_waiting", Gauge, "Records that wait for a retry, by partition.", |status| {
+        each(status, |it| it.waiting)
+    }),
+    metric("resurge_held", Gauge, "Records held for an operator, by partition.", |status| each(status, |it| it.held)),
+    metric("resurge_unfinished", Gauge, "Records fetched and not finished, by partition.", |status| {
+        each(status, |it| it.unfinished)
+    }),
+];
+
+fn one(value: u64) -> Vec<Sample> {
+    vec![(Vec::new(), value)]
+}
+
+fn by(label: &'static str, values: &std::collections::BTreeMap<&str, u64>) -> Vec<Sample> {
+    values.iter().map(|(&name, &value)| (vec![(label, name.to_owned())], value)).collect()
+}
+
+fn each(status: &Status, value: fn(&PartitionStatus) -> usize) -> Vec<Sample> {
+    let labels = |it: &PartitionStatus| vec![("topic", it.topic.clone()), ("partition", it.partition.to_string())];
+    status.partitions.iter().map(|partition| (labels(partition), value(partition) as u64)).collect()
+}
+
+#[derive(Debug)]
+struct Snapshot(Status);
+
+impl Collector for Snapshot {
+    fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        for metric in METRICS {
+            let mut family = encoder.encode_descriptor(metric.name, metric.help, None, metric.kind)?;
+            for (labels, value) in (metric.samples)(&self.0) {
+                let encode = |sample: &mut prometheus_client::encoding::MetricEncoder<'_>| match metric.kind {
+                    Counter => sample.encode_counter::<NoLabelSet, _, u64>(&value, None),
+                    _ => sample.encode_gauge(&(value as i64)),
+                };
+                if labels.is_empty() { encode(&mut family) } else { encode(&mut family.encode_family(&labels)?) }?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// `status` in the OpenMetrics text format.
+pub fn render(status: Status) -> String {
+    let (mut registry, mut text) = (Registry::default(), String::new());
+    registry.register_collector(Box::new(Snapshot(status)));
+    prometheus_client::encoding::text::encode(&mut text, &registry).expect("a string takes any text");
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_docs_list_every_metric() {
+        let docs = include_str!("../../../docs/operating.md");
+        for Metric { name, kind, help, .. } in METRICS {
+            let row = format!("| `{name}{}` | {help} |", if matches!(kind, Counter) { "_total" } else { "" });
+            assert!(docs.contains(&row), "docs/operating.md lacks:\n{row}");
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! The command handler.
+
+use rdkafka::Message;
+
+use crate::support::*;
+
+#[test]
+fn an_unruly_child_causes_no_deadlock_and_no_answer_goes_to_the_wrong_record() {
+    let topic = Topic::new(1);
+    let out = format!("{}-out", topic.name);
+    topic.create(&out, 1, &[]);
+    let script = testbed::root().join("crates/resurge-cli/tests/kafka/unruly_child.py");
+    let mut member =
+        topic.run_with(&format!("[retry]\n{QUICK}"), &format!("command = ['python3', {script:?}]\ntimeout = '5s'"));
+    let keys = ["floods", "prints", "twice", "late", "after", "dies", "bystander"];
+    topic.produce(&keys[..5]);
+    topic.wait_for_lag_0();
+    topic.produce(&keys[5..]);
+
+    let emitted = || {
+        let text = |bytes: Option<&[u8]>| String::from_utf8(bytes.unwrap().to_vec()).unwrap();
+        let mut emitted: Vec<(i64, _)> =
+            topic.read(&out).iter().map(|it| (text(it.key()).parse().unwrap(), text(it.payload()))).collect();
+        emitted.sort();
+        emitted
+    };
+    assert!(topic.assert_no_loss(0, || emitted().iter().map(|(offset, _)| (0, *offset)).collect()).is_empty());
+    assert_eq!(emitted(), (0..).zip(keys.map(str::to_owned)).collect::<Vec<_>>());
+    member.stop();
+    let log = member.log();
+    let report = log.lines().find(|line| line.contains("the handler ended")).unwrap();
+    assert!(report.contains("exit status: 7") && report.ends_with("my last words"), "{report}");
+    assert!(
+        log.contains("restarting the handler")
+            && log.contains("write debug output to stderr")
+            && log.contains("has timed out")
+    );
+    assert!(!log.contains("debug: got a record"));
+}
+
+#[test]
+fn a_child_that_hangs_is_replaced_and_only_that_record_pays() {
+    let topic = Topic::new(1);
+    topic.produce(["fine", "hangs", "behind", "behind"]);
+    let script = "import sys, json, time\n\
+        for line in sys.stdin:\n record = json.loads(line)\n time.sleep(600 if record['key'] == 'hangs' else 0)\n \
+        print(json.dumps({'id': record['id'], 'verdict': 'ok' if record['attempt'] == 1 else 'invalid'}), flush=True)";
+    let handler = format!("command = ['python3', '-c', {script:?}]\ntimeout = '3s'");
+    let member = topic.run_with(&format!("[retry]\nattempts = 2\n{QUICK}"), &handler);
+    assert_eq!(summaries(&topic.assert_no_loss(0, || vec![(0, 0), (0, 2), (0, 3)])), ["1 exhausted 2"]);
+    assert_eq!(member.status()["handled"], 3);
+}
+
+#[test]
+fn a_child_that_never_works_is_restarted_with_backoff_and_dead_letters_nothing() {
+    let topic = Topic::new(1);
+    topic.produce(0..3);
+    let member =
+        topic.run_with(&format!("[retry]\nattempts = 2\n{QUICK}"), "command = ['sh', '-c', 'read line; exit 3']");
+    member.wait_for_log("restarting the handler after=1.6s");
+    assert_eq!((topic.committed(), topic.dead_letters().len()), (vec![0], 0));
+    assert!(member.get("/status").contains("exit status: 3"));
+}
+
+pub fn assert_example_works(handler: &str) -> String {
+    let topic = Topic::new(1);
+    let values = [r#"{"cents": 5}"#, r#"{"cents": 500000}"#, "{}", "not JSON"];
+    topic.produce_with(&[], values.map(|value| (0, value.to_owned(), value.into())));
+    let mut member = topic.run_with(&format!("[retry]\nattempts = 2\n{QUICK}"), handler);
+    let letters = topic.assert_no_loss(0, || vec![(0, 0)]);
+    assert_eq!(summaries(&letters), ["1 exhausted 2", "2 invalid 1", "3 invalid 1"]);
+    assert_eq!(letters[0].get("message"), "the bank declined");
+    member.stop();
+    member.log()
+}
+
+#[test]
+fn the_python_example_handles_retries_and_rejects() {
+    let handler = format!("command = ['python3', {:?}]", testbed::root().join("examples/handler.py"));
+    assert!(assert_example_works(&handler).contains("handler: charged 5 cents"));
+}

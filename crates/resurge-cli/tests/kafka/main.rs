@@ -1,0 +1,14 @@
+//! Tests on real Apache Kafka. `cargo xtask test` starts it; without it they fail.
+
+mod command_handler;
+mod dead_letters;
+mod drain;
+mod http_handler;
+mod library;
+mod memory;
+mod progress;
+mod reading;
+mod rebalancing;
+mod security;
+mod shutdown;
+mod support;

@@ -1,0 +1,275 @@
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use rdkafka::admin::{AdminClient, AdminOptions, NewPartitions, NewTopic, TopicReplication};
+use rdkafka::client::DefaultClientContext;
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::KafkaError;
+use rdkafka::message::{Headers, OwnedMessage};
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
+use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
+use resurge_core::engine::WriteKind;
+use resurge_core::record::Payload;
+use testbed::{Cluster, Options};
+
+use super::*;
+
+/// The cluster that all tests share.
+pub fn shared_cluster() -> Cluster {
+    Cluster::find(&testbed::test_cluster_dir()).expect("these tests need Kafka: run them with `cargo xtask test`")
+}
+
+/// Held by a test that loads the machine, so that only one does at a time.
+pub fn heavy() -> MutexGuard<'static, ()> {
+    static HEAVY: Mutex<()> = Mutex::new(());
+    HEAVY.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A cluster for one test, which may break it.
+pub struct OwnCluster {
+    pub cluster: Cluster,
+    pub port: u16,
+    _turn: MutexGuard<'static, ()>,
+}
+
+impl OwnCluster {
+    /// With `proxied`, its clients can come through [`Proxy::start`].
+    pub fn start(nodes: u16, proxied: bool) -> Self {
+        static PORT: AtomicU16 = AtomicU16::new(19200);
+        let (turn, port) = (heavy(), PORT.fetch_add(20, Ordering::Relaxed));
+        let options = Options { nodes, proxy_port: proxied.then_some(port + 19), ..Options::single(port) };
+        Self {
+            cluster: Cluster::start(&testbed::work_dir().join(format!("own-{port}")), &options).unwrap(),
+            port,
+            _turn: turn,
+        }
+    }
+}
+
+impl Drop for OwnCluster {
+    fn drop(&mut self) {
+        self.cluster.stop();
+    }
+}
+
+/// A source topic, and a group of the same name.
+pub struct Topic {
+    pub brokers: String,
+    pub name: String,
+    pub dlt: String,
+    admin: AdminClient<DefaultClientContext>,
+    reader: BaseConsumer,
+}
+
+impl Topic {
+    pub fn new(partitions: i32) -> Self {
+        Self::with(partitions, &[])
+    }
+
+    pub fn with(partitions: i32, config: &[(&str, &str)]) -> Self {
+        Self::on(&shared_cluster(), partitions, config)
+    }
+
+    pub fn on(cluster: &Cluster, partitions: i32, config: &[(&str, &str)]) -> Self {
+        let (brokers, name) = (cluster.brokers(), format!("t{:012x}", fastrand::u64(..1 << 48)));
+        let mut client = ClientConfig::new();
+        client
+            .set("bootstrap.servers", &brokers)
+            .set("allow.auto.create.topics", "false")
+            .set("reconnect.backoff.max.ms", "500");
+        let admin = client.create().unwrap();
+        let reader = client.set("group.id", &name).set("enable.auto.commit", "false").create().unwrap();
+        let topic = Self { dlt: format!("{name}-{name}-dlt"), brokers, name, admin, reader };
+        topic.create(&topic.name, partitions, config);
+        topic
+    }
+
+    pub fn client(&self) -> ClientConfig {
+        let mut client = ClientConfig::new();
+        client.set("bootstrap.servers", &self.brokers).set("message.max.bytes", "20000000");
+        client
+    }
+
+    pub fn create(&self, name: &str, partitions: i32, config: &[(&str, &str)]) {
+        let new = NewTopic::new(name, partitions, TopicReplication::Fixed(-1));
+        let new = config.iter().fold(new, |new, (key, value)| new.set(key, value));
+        RUNTIME.block_on(self.admin.create_topics([&new], &AdminOptions::new())).unwrap().remove(0).unwrap();
+        eventually("the topic shows", || self.partitions(name) == partitions);
+    }
+
+    pub fn delete(&self, name: &str) {
+        RUNTIME.block_on(self.admin.delete_topics(&[name], &AdminOptions::new())).unwrap().remove(0).unwrap();
+        eventually("the topic is gone", || self.partitions(name) == 0);
+    }
+
+    pub fn grow(&self, partitions: i32) {
+        let more = NewPartitions::new(&self.name, partitions as usize);
+        RUNTIME.block_on(self.admin.create_partitions([&more], &AdminOptions::new())).unwrap().remove(0).unwrap();
+        eventually("the partitions show", || self.partitions(&self.name) == partitions);
+    }
+
+    pub fn delete_before(&self, offset: i64) {
+        let mut list = TopicPartitionList::new();
+        list.add_partition_offset(&self.name, 0, Offset::Offset(offset)).unwrap();
+        RUNTIME.block_on(self.admin.delete_records(&list, &AdminOptions::new())).unwrap();
+    }
+
+    pub fn config(&self, name: &str, key: &str) -> String {
+        let resource = rdkafka::admin::ResourceSpecifier::Topic(name);
+        let configs = RUNTIME.block_on(self.admin.describe_configs([&resource], &AdminOptions::new())).unwrap();
+        configs[0].as_ref().unwrap().get(key).unwrap().value.clone().unwrap()
+    }
+
+    /// Runs one of Kafka's Java tools.
+    pub fn tool(&self, class: &str, arguments: &str) -> String {
+        testbed::java::tool(class, &self.brokers, &arguments.split(' ').collect::<Vec<_>>()).unwrap()
+    }
+
+    pub fn partitions(&self, name: &str) -> i32 {
+        let metadata = self.reader.fetch_metadata(Some(name), millis(2000));
+        metadata.map_or(-1, |metadata| metadata.topics()[0].partitions().len() as i32)
+    }
+
+    /// Records with these keys, in turn over the partitions, each with its number as its value.
+    pub fn produce(&self, keys: impl IntoIterator<Item = impl ToString>) {
+        let partitions = self.partitions(&self.name);
+        let number =
+            |(number, key): (i32, _)| (number % partitions, ToString::to_string(&key), number.to_string().into_bytes());
+        self.produce_with(&[], (0..).zip(keys).map(number));
+    }
+
+    /// Records as (partition, key, value), from a producer with these properties.
+    pub fn produce_with(&self, properties: &[(&str, &str)], records: impl IntoIterator<Item = (i32, String, Vec<u8>)>) {
+        let mut client = self.client();
+        client.set("enable.idempotence", "true").set("queue.buffering.max.kbytes", "65536");
+        let producer: BaseProducer =
+            properties.iter().fold(&mut client, |client, (key, value)| client.set(*key, *value)).create().unwrap();
+        for (partition, key, value) in records {
+            let mut record = BaseRecord::to(&self.name).partition(partition).key(&key).payload(&value);
+            while let Err((error, unsent)) = producer.send(record) {
+                assert_eq!(error.rdkafka_error_code(), Some(rdkafka::types::RDKafkaErrorCode::QueueFull));
+                producer.poll(millis(5));
+                record = unsent;
+            }
+        }
+        producer.flush(PATIENCE).unwrap();
+    }
+
+    /// Records that the safe client can't express.
+    pub fn produce_exactly(&self, payloads: &[Payload]) {
+        let mut settings = resurge::Settings::default();
+        settings.brokers = self.brokers.clone();
+        let config = resurge_kafka::Config::new(&settings).unwrap().producer(WriteKind::Output, 100_000);
+        let mut producer = resurge_kafka::Producer::new(&config, Arc::new(|| ())).unwrap();
+        payloads
+            .iter()
+            .for_each(|payload| producer.send(&self.name.as_str().into(), payload, payload.headers(), 0).unwrap());
+        let mut confirmed = 0;
+        eventually("the records are stored", || {
+            producer.poll(|_, result| confirmed += result.map(|()| 1).unwrap());
+            confirmed == payloads.len()
+        });
+    }
+
+    pub fn ends(&self, name: &str) -> Vec<i64> {
+        let end = |partition| self.reader.fetch_watermarks(name, partition, millis(5000)).map_or(-2, |(_, high)| high);
+        (0..self.partitions(name)).map(end).collect()
+    }
+
+    /// The group's offset and metadata for each partition; -1 for none.
+    pub fn commits(&self) -> Vec<(i64, String)> {
+        let mut list = TopicPartitionList::new();
+        list.add_partition_range(&self.name, 0, self.partitions(&self.name).max(1) - 1);
+        let list = self.reader.committed_offsets(list, PATIENCE).unwrap();
+        list.elements().iter().map(|it| (it.offset().to_raw().unwrap().max(-1), it.metadata().to_owned())).collect()
+    }
+
+    pub fn committed(&self) -> Vec<i64> {
+        self.commits().into_iter().map(|(offset, _)| offset).collect()
+    }
+
+    pub fn commit(&self, offset: i64, metadata: &str) {
+        let mut list = TopicPartitionList::new();
+        let mut element = list.add_partition(&self.name, 0);
+        element.set_offset(Offset::Offset(offset)).unwrap();
+        element.set_metadata(metadata);
+        eventually("the commit succeeds", || self.reader.commit(&list, rdkafka::consumer::CommitMode::Sync).is_ok());
+    }
+
+    /// Partition 0's progress map, once there is one.
+    pub fn progress(&self) -> Option<resurge_core::progress::ProgressMap> {
+        let (offset, metadata) = self.commits().remove(0);
+        resurge_core::progress::ProgressMap::decode(offset, metadata.as_bytes(), resurge::time::Time::default()).ok()
+    }
+
+    #[track_caller]
+    pub fn wait_for_lag_0(&self) {
+        eventually("the lag is 0", || self.committed() == self.ends(&self.name));
+    }
+
+    /// All that a topic holds, partition by partition.
+    pub fn read(&self, name: &str) -> Vec<OwnedMessage> {
+        let mut client = self.client();
+        client.set("group.id", "reader").set("enable.auto.commit", "false").set("enable.partition.eof", "true");
+        let consumer: BaseConsumer =
+            client.set("fetch.wait.max.ms", "10").set("fetch.queue.backoff.ms", "5").create().unwrap();
+        let mut list = TopicPartitionList::new();
+        let mut unread: BTreeSet<_> = (0..self.partitions(name)).collect();
+        unread.iter().for_each(|&partition| list.add_partition_offset(name, partition, Offset::Beginning).unwrap());
+        consumer.assign(&list).unwrap();
+        let (mut messages, start) = (Vec::new(), Instant::now());
+        while !unread.is_empty() {
+            assert!(start.elapsed() < PATIENCE, "can't read {name}");
+            match consumer.poll(millis(100)) {
+                Some(Ok(message)) => messages.push(message.detach()),
+                Some(Err(KafkaError::PartitionEOF(partition))) => drop(unread.remove(&partition)),
+                _ => {}
+            }
+        }
+        messages.sort_by_key(|message| (message.partition(), message.offset()));
+        messages
+    }
+
+    /// The dead letters, in the order of their source positions.
+    pub fn dead_letters(&self) -> Vec<Letter> {
+        let mut letters: Vec<_> = self.read(&self.dlt).into_iter().map(Letter).collect();
+        letters.sort_by_key(Letter::position);
+        letters
+    }
+
+    /// Waits for lag 0, and checks that every record from `first` on was handled or dead-lettered.
+    #[track_caller]
+    pub fn assert_no_loss(&self, first: i64, handled: impl Fn() -> Vec<(i32, i64)>) -> Vec<Letter> {
+        self.wait_for_lag_0();
+        let letters = self.dead_letters();
+        let ended: BTreeSet<_> = handled().into_iter().chain(letters.iter().map(Letter::position)).collect();
+        let stored = self.read(&self.name).into_iter().map(|message| (message.partition(), message.offset()));
+        let lost: Vec<_> =
+            stored.filter(|position| position.1 >= first && !ended.contains(position)).take(20).collect();
+        assert!(lost.is_empty(), "lost: {lost:?}");
+        letters
+    }
+}
+
+#[derive(Debug)]
+pub struct Letter(pub OwnedMessage);
+
+impl Letter {
+    /// The one header `resurge.NAME`.
+    pub fn get(&self, name: &str) -> String {
+        let named: Vec<_> =
+            self.0.headers().unwrap().iter().filter(|header| header.key == format!("resurge.{name}")).collect();
+        assert_eq!(named.len(), 1, "resurge.{name}");
+        String::from_utf8(named[0].value.unwrap().to_vec()).unwrap()
+    }
+
+    pub fn position(&self) -> (i32, i64) {
+        (self.get("partition").parse().unwrap(), self.get("offset").parse().unwrap())
+    }
+}
+
+/// Each letter as `OFFSET REASON ATTEMPTS`.
+pub fn summaries(letters: &[Letter]) -> Vec<String> {
+    letters.iter().map(|letter| ["offset", "reason", "attempts"].map(|name| letter.get(name)).join(" ")).collect()
+}

@@ -1,0 +1,72 @@
+//! The plain-text headers that a dead letter gets. `docs/formats.md` describes them.
+
+use crate::record::{Delivery, Headers};
+use crate::time::Time;
+use crate::verdict::{Failure, Reason};
+
+/// The added headers never take more than this, which created topics have room for.
+pub const HEADER_BYTES_MAX: usize = 8 * 1024;
+
+/// Error names and messages are cut to these lengths. Masking can double them, and they still fit.
+pub(crate) const ERROR_BYTES_MAX: usize = 256;
+pub(crate) const MESSAGE_BYTES_MAX: usize = 2048;
+
+const NAMES: [&str; 14] = [
+    "resurge.version",
+    "resurge.topic",
+    "resurge.partition",
+    "resurge.offset",
+    "resurge.timestamp",
+    "resurge.group",
+    "resurge.idempotency-key",
+    "resurge.attempts",
+    "resurge.reason",
+    "resurge.error",
+    "resurge.message",
+    "resurge.first-error",
+    "resurge.first-failure",
+    "resurge.redrives",
+];
+
+/// Whether resurge writes a header of this name. One that a source record has is replaced, so that none pile up.
+pub fn is_added(name: &[u8]) -> bool {
+    name.starts_with(b"resurge.") && NAMES.iter().any(|added| added.as_bytes() == name)
+}
+
+/// What a dead letter says about its record.
+pub(crate) struct Account<'a> {
+    pub delivery: &'a Delivery,
+    pub group: &'a str,
+    pub reason: Reason,
+    pub failure: &'a Failure,
+    pub first_error: &'a str,
+    pub first_failure: Time,
+}
+
+impl Account<'_> {
+    pub fn headers(&self) -> Headers {
+        let Delivery { source, record, attempt } = self.delivery;
+        let [partition, offset, timestamp, attempts, first_failure] = &mut [itoa::Buffer::new(); 5];
+        let values: [&str; NAMES.len()] = [
+            "1",
+            &source.topic,
+            partition.format(source.partition),
+            offset.format(record.offset),
+            timestamp.format(record.timestamp),
+            self.group,
+            &source.idempotency_key(record),
+            attempts.format(*attempt),
+            self.reason.name(),
+            &self.failure.error,
+            &self.failure.message,
+            self.first_error,
+            first_failure.format(self.first_failure.millis()),
+            "0",
+        ];
+        let mut headers = Headers::with_capacity(384 + values.iter().map(|value| value.len()).sum::<usize>());
+        for (name, value) in NAMES.iter().zip(values) {
+            headers.push(name.as_bytes(), Some(value.as_bytes()));
+        }
+        headers
+    }
+}

@@ -1,0 +1,113 @@
+//! Fetched records on their way in, and pausing when memory is short.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::memory::{self, Memory};
+use super::partition::{Partition, Pause};
+use super::{Action, Engine, Notice, PartitionId};
+use crate::record::Fetched;
+use crate::time::Time;
+
+const REFETCH_DELAY: Duration = Duration::from_secs(1);
+
+impl Engine {
+    /// Whether to take more fetched records now. Leaving them with the client is the ordinary back-pressure.
+    pub fn wants_records(&self) -> bool {
+        self.running < self.plan.settings.concurrency && self.stopping.is_none()
+    }
+
+    /// Takes records of one partition, in the order fetched. `log_start` is its first offset, or -1 if unknown.
+    pub fn handle_fetched(&mut self, id: PartitionId, log_start: i64, records: impl IntoIterator<Item = Fetched>) {
+        let mut records = records.into_iter().peekable();
+        while let Some(first) = records.peek() {
+            let Some(partition) = self.read_up_to(id, first.offset, log_start) else { return };
+            let ownership = partition.ownership;
+            let partition = self.partitions.owned(ownership).expect("it was just read");
+            let mut next_offset = first.offset;
+            // A step back, or a gap that retention may have made, goes through `read_up_to` again.
+            let follows = |next, offset| offset == next || (offset > next && next >= log_start);
+            while let Some(record) = records.next_if(|record| follows(next_offset, record.offset)) {
+                let cost = memory::cost(&record.payload);
+                if !self.memory.has_room(partition.held, cost) {
+                    partition.pause(Pause { held: partition.held, refused: cost, until: self.now }, &mut self.actions);
+                    break;
+                }
+                partition.held += cost;
+                self.memory.records += cost;
+                next_offset = record.offset + 1;
+                partition.backlog.push_back(record);
+            }
+            partition.next_offset = Some(next_offset);
+            partition.schedule(&mut self.runnable);
+        }
+    }
+
+    /// The fetch has reached the partition's end, which lies past any trailing transaction marker.
+    pub fn handle_end_reached(&mut self, id: PartitionId, log_start: i64, end: i64) {
+        self.read_up_to(id, end, log_start);
+    }
+
+    /// Where each partition that is being fetched goes on.
+    pub fn read_positions(&self) -> impl Iterator<Item = (PartitionId, i64)> {
+        let fetching = self.partitions.iter().filter(|it| it.pause.is_none() && it.leaving.is_none());
+        fetching.filter_map(|partition| Some((partition.id, partition.next_offset?)))
+    }
+
+    /// A fetch failed. It is repeated from the same offset, since the client would skip a corrupt batch.
+    pub fn handle_fetch_failed(&mut self, id: PartitionId, error: String) {
+        let Some(partition) = self.partitions.find(id) else { return };
+        partition.pause(Pause::until(self.now + REFETCH_DELAY), &mut self.actions);
+        if partition.fetch_error.replace(error.clone()).as_ref() != Some(&error) {
+            let notice = Notice::FetchFailed(partition.source.clone(), error);
+            self.notify(notice);
+        }
+    }
+
+    /// Moves the read position to `offset`. Returns the partition if it takes records.
+    fn read_up_to(&mut self, id: PartitionId, offset: i64, log_start: i64) -> Option<&mut Partition> {
+        let partition = self.partitions.find(id).filter(|it| it.pause.is_none() && it.leaving.is_none())?;
+        partition.fetch_error = None;
+        partition.is_dirty |= partition.next_offset != Some(offset);
+        match partition.next_offset.replace(offset) {
+            None => self.commits.hurry(),
+            Some(expected) if offset < expected => self.rewind(id, offset),
+            Some(expected) if expected < log_start.min(offset) => {
+                let lost = expected..log_start.min(offset);
+                self.counters.offsets_lost += lost.end.abs_diff(lost.start);
+                let notice = Notice::OffsetsLost(partition.source.clone(), lost);
+                self.notify(notice);
+            }
+            Some(_) => {}
+        }
+        self.partitions.find(id).filter(|partition| partition.pause.is_none())
+    }
+}
+
+impl Pause {
+    /// A pause that memory has no part in.
+    pub(super) fn until(until: Time) -> Self {
+        Self { held: usize::MAX, refused: 0, until }
+    }
+}
+
+impl Partition {
+    pub(super) fn pause(&mut self, pause: Pause, actions: &mut VecDeque<Action>) {
+        if self.pause.is_none() {
+            self.pause = Some(pause);
+            actions.push_back(Action::Pause(self.id));
+        }
+    }
+
+    #[inline]
+    pub(super) fn resume_if_due(&mut self, now: Time, memory: &Memory, actions: &mut VecDeque<Action>) {
+        if let (Some(pause), None) = (self.pause, self.leaving)
+            && now >= pause.until
+            && memory.has_drained(self.held, pause.held)
+            && memory.has_room(self.held, pause.refused)
+        {
+            self.pause = None;
+            actions.push_back(Action::Resume(self.id, self.next_offset));
+        }
+    }
+}

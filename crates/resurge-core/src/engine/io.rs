@@ -1,0 +1,247 @@
+//! What passes between the engine and its driver.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::progress::Unusable;
+use crate::record::{Delivery, Header, Headers, Payload, Source};
+use crate::verdict::{Failure, Reason, Verdict};
+
+/// A source partition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PartitionId {
+    /// The index of its topic in the plan.
+    pub topic: usize,
+    /// Its number.
+    pub partition: i32,
+}
+
+/// One spell of owning a partition. Results from an earlier spell are discarded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Ownership {
+    pub(super) slot: u32,
+    pub(super) serial: u32,
+}
+
+/// Names a call until it ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct CallId {
+    /// The ownership that the call belongs to.
+    pub ownership: Ownership,
+    pub(super) entry: u32,
+}
+
+/// A call to start. The driver applies its topic's timeout, and reports exactly one outcome.
+#[derive(Debug)]
+pub struct Call {
+    /// What to report the outcome under.
+    pub id: CallId,
+    /// The index of its topic in the plan.
+    pub topic: usize,
+    /// What the handler gets.
+    pub delivery: Delivery,
+}
+
+/// Names a write until it ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct WriteId(pub usize);
+
+/// What a write is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WriteKind {
+    /// The copy of a record that can't succeed.
+    DeadLetter,
+    /// A record that a handler emitted.
+    Output,
+}
+
+/// A record to write, stamped with the time of writing and partitioned by its key.
+#[derive(Debug)]
+pub struct Write {
+    /// What it is for.
+    pub kind: WriteKind,
+    /// Its topic.
+    pub topic: Arc<str>,
+    /// Its key and value. [`Write::headers`] gives its headers.
+    pub payload: Payload,
+    pub(super) added: Headers,
+}
+
+impl Write {
+    /// The headers to write, in order.
+    pub fn headers(&self) -> impl Iterator<Item = Header<'_>> {
+        let replaces = self.kind == WriteKind::DeadLetter;
+        let own = self.payload.headers().filter(move |header| !(replaces && crate::dead_letter::is_added(header.name)));
+        own.chain(self.added.iter())
+    }
+}
+
+/// Why a write failed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct WriteError {
+    /// The broker's or the client's words.
+    pub text: String,
+    /// Whether the topic doesn't exist.
+    pub topic_is_missing: bool,
+}
+
+/// An offset and its metadata.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Commit {
+    /// The lowest unfinished offset.
+    pub offset: i64,
+    /// The progress map, or whatever another program stored.
+    pub metadata: Vec<u8>,
+}
+
+/// Why a partition's commit failed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CommitError {
+    /// What it means for us.
+    pub kind: CommitErrorKind,
+    /// The broker's or the client's words.
+    pub text: String,
+}
+
+/// What a failed commit means for us.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CommitErrorKind {
+    /// We are no longer a member of the group.
+    Fenced,
+    /// The group is between generations; this passes.
+    Rebalancing,
+    /// The broker takes less metadata than was sent.
+    TooLarge,
+    /// Anything else.
+    Other,
+}
+
+/// The partitions of one topic that the group has just given us, and what Kafka knows of them.
+#[derive(Clone, Debug, Default)]
+pub struct Assignment {
+    /// The index of the topic in the plan.
+    pub topic: usize,
+    /// Kafka's id for the topic; 0 if it has none.
+    pub topic_id: u128,
+    /// How many partitions the topic has.
+    pub partition_count: usize,
+    /// The partitions given.
+    pub partitions: Vec<i32>,
+    /// Their commits. With `start = "latest"`, those of the topic's other partitions too.
+    pub commits: BTreeMap<i32, Commit>,
+    /// With `start = "latest"`, the end offsets of those that have no commit.
+    pub ends: BTreeMap<i32, i64>,
+}
+
+/// What the driver is to do.
+#[derive(Debug)]
+pub enum Action {
+    /// Accept the assignment, and fetch each partition from its offset, or from its first record for `None`.
+    Assign(Vec<(PartitionId, Option<i64>)>),
+    /// Stop fetching the partition, and drop what was prefetched.
+    Pause(PartitionId),
+    /// Fetch the partition again, from this offset, or from its first record for `None`.
+    Resume(PartitionId, Option<i64>),
+    /// Send [`super::Engine::write`] of this id, and report exactly one result.
+    Write(WriteId),
+    /// Commit these, and report the result. Only one commit is under way at a time.
+    Commit(Vec<(PartitionId, Commit)>),
+    /// Cancel the calls of this ownership, and report each as cancelled.
+    Cancel(Ownership),
+    /// Let go of the partitions that were revoked or lost.
+    Release,
+    /// Leave the group and join it again, so that everything is assigned anew.
+    Rejoin,
+    /// Create the dead-letter topics that are missing.
+    CreateTopics,
+    /// Tell the user.
+    Notice(Box<Notice>),
+    /// Leave the group and end.
+    Stop(StopCause),
+}
+
+/// Why the engine stops.
+#[derive(Clone, Debug)]
+pub enum StopCause {
+    /// It was asked to.
+    Requested,
+    /// This failure's verdict, or its `give_up`, is `stop`.
+    Failure(Box<Incident>),
+}
+
+/// A failed call.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Incident {
+    /// The record, and which attempt failed.
+    pub delivery: Delivery,
+    /// The failure, with secrets masked.
+    pub failure: Arc<Failure>,
+}
+
+/// A record is to be called again.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Retrying {
+    /// The call that failed.
+    pub incident: Incident,
+    /// Its verdict.
+    pub verdict: Verdict,
+    /// The wait before the next call; zero for an immediate retry.
+    pub wait: Duration,
+}
+
+/// A record's dead letter was confirmed.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeadLettered {
+    /// The last call.
+    pub incident: Incident,
+    /// Why it got no other.
+    pub reason: Reason,
+    /// The dead-letter topic.
+    pub topic: Arc<str>,
+}
+
+/// A record succeeded after failing.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Recovered {
+    /// The record, and which attempt succeeded.
+    pub delivery: Delivery,
+    /// The time since its first failure.
+    pub after: Duration,
+}
+
+/// Something that the user should hear of.
+#[derive(Clone, Debug)]
+pub enum Notice {
+    /// A record is to be called again.
+    Retrying(Retrying),
+    /// A record's dead letter was confirmed.
+    DeadLettered(DeadLettered),
+    /// A record succeeded after failing.
+    Recovered(Recovered),
+    /// A record was dropped, as `give_up = "skip"` asks.
+    Skipped(Incident, Reason),
+    /// A record is held, as `give_up = "hold"` asks.
+    Held(Incident, Reason),
+    /// A write for this record to this topic failed, and will be sent again.
+    WriteFailed(Delivery, Arc<str>, String),
+    /// A commit failed, and will be sent again.
+    CommitFailed(CommitError),
+    /// A partition can't be fetched.
+    FetchFailed(Arc<Source>, String),
+    /// These offsets were deleted before they were read.
+    OffsetsLost(Arc<Source>, Range<i64>),
+    /// The partition was truncated or recreated, and is read again from this offset.
+    Rewound(Arc<Source>, i64),
+    /// A commit's metadata was not used, so all from the committed offset is replayed.
+    MapUnusable(Arc<Source>, Unusable),
+    /// The progress map overflowed, so a take-over would replay all from this offset with fresh attempts.
+    MapTruncated(Arc<Source>, i64),
+    /// The partition was given up before its last progress was committed, so some records will run again.
+    Uncommitted(Arc<Source>),
+}

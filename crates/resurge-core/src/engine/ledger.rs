@@ -1,0 +1,106 @@
+//! A partition's unfinished records in offset order, at a constant cost per record.
+
+use std::ops::{Index, IndexMut};
+
+use slab::Slab;
+
+use crate::progress::hole_bits;
+
+const NONE: u32 = u32::MAX;
+
+/// A doubly linked list in a slab, which keeps count of what its offsets take in a progress map.
+pub(super) struct Ledger<T> {
+    nodes: Slab<Node<T>>,
+    first: u32,
+    last: u32,
+    bits: usize,
+}
+
+struct Node<T> {
+    offset: i64,
+    previous: u32,
+    next: u32,
+    value: T,
+}
+
+impl<T> Ledger<T> {
+    pub fn new() -> Self {
+        Self { nodes: Slab::new(), first: NONE, last: NONE, bits: 0 }
+    }
+
+    pub fn len(&self) -> usize {
+        self.nodes.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.nodes.is_empty()
+    }
+
+    /// What the offsets would take in a progress map, with `offset` pushed.
+    #[inline]
+    pub fn bits_with(&self, offset: i64) -> usize {
+        self.bits + self.bits_after(self.last, offset)
+    }
+
+    #[inline]
+    fn bits_after(&self, previous: u32, offset: i64) -> usize {
+        hole_bits(self.nodes.get(previous as usize).map_or(1, |previous| offset - previous.offset))
+    }
+
+    /// Adds a record whose offset is above all others, and returns its index.
+    #[inline]
+    pub fn push(&mut self, offset: i64, value: T) -> u32 {
+        self.bits = self.bits_with(offset);
+        let index = self.nodes.insert(Node { offset, previous: self.last, next: NONE, value }) as u32;
+        match self.nodes.get_mut(self.last as usize) {
+            Some(last) => last.next = index,
+            None => self.first = index,
+        }
+        self.last = index;
+        index
+    }
+
+    #[inline]
+    pub fn remove(&mut self, index: u32) -> T {
+        let Node { offset, previous, next, value } = self.nodes.remove(index as usize);
+        self.bits -= self.bits_after(previous, offset);
+        match self.nodes.get_mut(next as usize) {
+            Some(node) => {
+                node.previous = previous;
+                let next_offset = node.offset;
+                self.bits = self.bits + self.bits_after(previous, next_offset) - hole_bits(next_offset - offset);
+            }
+            None => self.last = previous,
+        }
+        match self.nodes.get_mut(previous as usize) {
+            Some(node) => node.next = next,
+            None => self.first = next,
+        }
+        value
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        let node = |index: u32| self.nodes.get(index as usize);
+        std::iter::successors(node(self.first), move |current| node(current.next)).map(|node| &node.value)
+    }
+
+    pub fn shrink_to_fit(&mut self) {
+        self.nodes.shrink_to_fit();
+    }
+}
+
+impl<T> Index<u32> for Ledger<T> {
+    type Output = T;
+
+    #[inline]
+    fn index(&self, index: u32) -> &T {
+        &self.nodes[index as usize].value
+    }
+}
+
+impl<T> IndexMut<u32> for Ledger<T> {
+    #[inline]
+    fn index_mut(&mut self, index: u32) -> &mut T {
+        &mut self.nodes[index as usize].value
+    }
+}

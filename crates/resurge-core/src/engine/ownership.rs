@@ -1,0 +1,242 @@
+//! Taking partitions over, handing them over, and stopping.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::partition::{Leaving, Partition, Pause};
+use super::{Action, Assignment, Commit, Engine, Notice, PartitionId, StopCause};
+use crate::progress::{self, ProgressMap, Standing};
+use crate::record::Source;
+use crate::settings::Start;
+use crate::time::Time;
+
+/// The least time that writes and the final commit get once the last call has ended.
+const FLUSH_TIME_MIN: Duration = Duration::from_secs(1);
+
+/// The time kept back from a hand-over's limit for leaving the group.
+pub const LEAVE_TIME: Duration = Duration::from_secs(1);
+
+/// How long the client gets to report a loss that a commit has already shown.
+const LOSS_REPORT_TIME: Duration = Duration::from_secs(3);
+
+/// A hand-over first lets calls finish, then flushes writes and commits, then lets go.
+pub(super) struct HandOver {
+    cancel_at: Time,
+    /// When to stop waiting for writes and the commit; known once the calls have ended or were cancelled.
+    flush_until: Option<Time>,
+    /// Whether the group waits for an [`Action::Release`].
+    releases: bool,
+}
+
+impl HandOver {
+    pub fn next_deadline(&self, now: Time) -> Option<Time> {
+        Some(self.flush_until.unwrap_or(self.cancel_at)).filter(|&deadline| deadline > now)
+    }
+}
+
+impl Engine {
+    /// The group has given us partitions. An [`Action::Assign`] follows.
+    pub fn handle_assigned(&mut self, assignments: &[Assignment]) {
+        let mut starts = Vec::new();
+        for assignment in assignments {
+            self.partition_counts[assignment.topic] = assignment.partition_count;
+            let began = self.began(assignment);
+            for &partition in &assignment.partitions {
+                let id = PartitionId { topic: assignment.topic, partition };
+                // While stopping, the assignment is accepted and never read.
+                let start = if self.stopping.is_none() { self.take_over(id, assignment, began) } else { None };
+                starts.push((id, start));
+            }
+        }
+        self.redivide();
+        self.commits.hurry();
+        self.actions.push_back(Action::Assign(starts));
+    }
+
+    /// With `start = "latest"`, how many partitions the topic had when the group began. Only those start at their end.
+    fn began(&self, assignment: &Assignment) -> u32 {
+        let recorded =
+            |commit: &Commit| ProgressMap::decode(commit.offset, &commit.metadata, self.now).map(|map| map.began);
+        match self.plan.settings.start {
+            Start::Earliest => 0,
+            Start::Latest if assignment.commits.is_empty() => assignment.partition_count as u32,
+            Start::Latest => assignment.commits.values().filter_map(|commit| recorded(commit).ok()).max().unwrap_or(0),
+        }
+    }
+
+    /// Returns the offset to fetch from.
+    fn take_over(&mut self, id: PartitionId, assignment: &Assignment, began: u32) -> Option<i64> {
+        let (now, longest_wait) = (self.now, self.plan.topics[id.topic].policy.longest_wait());
+        let partition = self.own(id, assignment.topic_id);
+        partition.began = began;
+        let Some(commit) = assignment.commits.get(&id.partition) else {
+            let existed = id.partition.unsigned_abs() < began;
+            partition.next_offset = assignment.ends.get(&id.partition).copied().filter(|_| existed);
+            partition.is_dirty = true;
+            return partition.next_offset;
+        };
+        let topic = progress::fingerprint(assignment.topic_id);
+        let mut notice = None;
+        match ProgressMap::decode(commit.offset, &commit.metadata, now) {
+            Ok(map) if map.topic != topic && map.topic != 0 && topic != 0 => {
+                let notice = Notice::Rewound(partition.source.clone(), 0);
+                self.notify(notice);
+                return None;
+            }
+            Ok(mut map) => {
+                for hole in &mut map.holes {
+                    if let Some((_, Standing::Due(due))) = &mut hole.failed {
+                        *due = (*due).min(now + longest_wait + Duration::from_millis(1));
+                    }
+                }
+                partition.inherit(map);
+            }
+            Err(_) if commit.metadata.is_empty() => {}
+            Err(cause) => notice = Some(Notice::MapUnusable(partition.source.clone(), cause)),
+        }
+        (partition.next_offset, partition.committed) = (Some(commit.offset), Some(commit.offset));
+        partition.is_dirty = true;
+        notice.into_iter().for_each(|notice| self.notify(notice));
+        Some(commit.offset)
+    }
+
+    /// Begins a new ownership, and ends any earlier one of that partition.
+    fn own(&mut self, id: PartitionId, topic_id: u128) -> &mut Partition {
+        self.disown(id);
+        let topic = self.plan.topics[id.topic].name.clone();
+        let source = Arc::new(Source::new(&self.plan.settings.group, topic, topic_id, id.partition));
+        self.partitions.insert(|ownership| Partition::new(id, ownership, source, topic_id))
+    }
+
+    fn disown(&mut self, id: PartitionId) {
+        let Some(partition) = self.partitions.remove(id) else { return };
+        self.memory.records -= partition.held;
+        if partition.running > 0 {
+            self.actions.push_back(Action::Cancel(partition.ownership));
+        }
+    }
+
+    /// The log now ends before our position, so all that we hold of it describes records that are gone.
+    pub(super) fn rewind(&mut self, id: PartitionId, offset: i64) {
+        let Some(&mut Partition { topic_id, began, .. }) = self.partitions.find(id) else { return };
+        let partition = self.own(id, topic_id);
+        (partition.began, partition.next_offset, partition.is_dirty) = (began, Some(offset), true);
+        let notice = Notice::Rewound(partition.source.clone(), offset);
+        // The client's own position only moves forward, until a resume sets it.
+        let partition = self.partitions.find(id).expect("it was just owned");
+        partition.pause(Pause::until(self.now), &mut self.actions);
+        self.notify(notice);
+        self.commits.hurry();
+    }
+
+    /// The topic now has this many partitions, which changes our part of `handler.rate`.
+    pub fn handle_partition_count(&mut self, topic: usize, count: usize) {
+        self.partition_counts[topic] = count;
+        self.redivide();
+    }
+
+    fn redivide(&mut self) {
+        self.memory.divide_among(self.partitions.slots.len());
+        for (index, limiter) in self.limiters.iter_mut().enumerate() {
+            let is_limited = |topic: &usize| self.plan.topics[*topic].rate == Some(index);
+            let owned = self.partitions.iter().map(|partition| partition.id.topic).filter(is_limited).count();
+            let all = (0..self.plan.topics.len()).filter(is_limited).map(|topic| self.partition_counts[topic]).sum();
+            limiter.set_part(owned, all);
+        }
+    }
+
+    /// The group wants these partitions back. An [`Action::Release`] follows once their progress is committed.
+    pub fn handle_revoked(&mut self, ids: &[PartitionId]) {
+        self.hand_over(ids, Leaving::InOrder, self.plan.hand_over_timeout, true);
+    }
+
+    /// We have fallen out of the group, and all our partitions may be another's. An [`Action::Release`] follows.
+    pub fn handle_lost(&mut self) {
+        self.rejoin_at = None;
+        self.hand_over(&self.partitions.ids(), Leaving::Lost, Duration::ZERO, true);
+    }
+
+    /// A commit showed that we are out of the group. The client may rejoin without reporting a loss, and then its
+    /// commits would be accepted again, so we drop everything now and make sure that it is assigned anew.
+    pub(super) fn fence(&mut self) {
+        self.rejoin_at = Some(self.now + LOSS_REPORT_TIME);
+        self.hand_over(&self.partitions.ids(), Leaving::Lost, Duration::ZERO, false);
+    }
+
+    /// Stops in order. An [`Action::Stop`] follows, by `shutdown_timeout` or, if calls ran until then, a second later.
+    pub fn handle_stop_requested(&mut self) {
+        self.stop(StopCause::Requested);
+    }
+
+    pub(super) fn stop(&mut self, cause: StopCause) {
+        if self.stopping.is_none() {
+            self.stopping = Some(cause);
+            self.hand_over(&self.partitions.ids(), Leaving::InOrder, self.plan.settings.shutdown_timeout, false);
+        }
+    }
+
+    fn hand_over(&mut self, ids: &[PartitionId], leaving: Leaving, timeout: Duration, releases: bool) {
+        for &id in ids {
+            let Some(partition) = self.partitions.find(id) else { continue };
+            partition.pause(Pause::until(self.now), &mut self.actions);
+            if partition.leaving != Some(Leaving::Lost) {
+                partition.leaving = Some(leaving);
+            }
+        }
+        let earlier = self.hand_over.take();
+        self.hand_over = Some(HandOver {
+            cancel_at: earlier.as_ref().map_or(self.now + timeout, |it| it.cancel_at.min(self.now + timeout)),
+            flush_until: None,
+            releases: releases || earlier.is_some_and(|earlier| earlier.releases),
+        });
+    }
+
+    pub(super) fn drive_hand_over(&mut self) {
+        if self.rejoin_at.take_if(|rejoin_at| *rejoin_at <= self.now).is_some() {
+            self.actions.push_back(Action::Rejoin);
+        }
+        let Some(hand_over) = &mut self.hand_over else { return };
+        let leaving = || self.partitions.iter().filter(|partition| partition.leaving.is_some());
+        let is_running = leaving().any(|partition| partition.running > 0);
+        if hand_over.flush_until.is_none() && (!is_running || self.now >= hand_over.cancel_at) {
+            hand_over.flush_until = Some(hand_over.cancel_at.minus(LEAVE_TIME).max(self.now + FLUSH_TIME_MIN));
+            let running = leaving().filter(|partition| partition.running > 0);
+            self.actions.extend(running.map(|partition| Action::Cancel(partition.ownership)));
+        }
+        let Some(flush_until) = hand_over.flush_until else { return };
+
+        let in_order = || leaving().filter(|partition| partition.leaving == Some(Leaving::InOrder));
+        let is_busy = is_running || in_order().any(|partition| partition.writes_in_flight > 0);
+        let is_dirty = in_order().any(|partition| partition.is_dirty);
+        let is_late = self.now >= flush_until;
+        if !is_late && (is_busy || is_dirty) {
+            if !is_busy {
+                self.commits.hurry();
+            }
+            return;
+        }
+        // The broker would accept a commit that arrives after the next owner's, so ours must have ended first.
+        // A member that stops just leaves, after which the broker refuses its commits.
+        if self.commits.is_in_flight() && !(is_late && self.stopping.is_some()) {
+            return;
+        }
+        self.let_go();
+    }
+
+    fn let_go(&mut self) {
+        let leaving = self.partitions.iter().filter(|partition| partition.leaving.is_some());
+        let leaving: Vec<_> =
+            leaving.map(|it| (it.id, it.source.clone(), it.is_dirty || it.writes_in_flight > 0)).collect();
+        for (id, source, is_dirty) in leaving {
+            if is_dirty || self.commits.is_in_flight() {
+                self.notify(Notice::Uncommitted(source));
+            }
+            self.disown(id);
+        }
+        self.redivide();
+        if self.hand_over.take().is_some_and(|hand_over| hand_over.releases) {
+            self.actions.push_back(Action::Release);
+        }
+        self.actions.extend(self.stopping.clone().map(Action::Stop));
+    }
+}

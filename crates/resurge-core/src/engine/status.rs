@@ -1,0 +1,184 @@
+//! What the engine is doing, and what it is stuck on.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::Engine;
+use super::partition::{Entry, Partition, Phase};
+use super::writes::Pending;
+use crate::progress::Standing;
+use crate::time::Human;
+use crate::verdict::{Reason, Verdict};
+
+/// A partition lists this many of its delayed records, the oldest first.
+const DELAYED_LISTED: usize = 10;
+
+/// A call or a write is listed once it has taken this long.
+const SLOW: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(super) struct Counters {
+    pub calls: [u64; Verdict::ALL.len()],
+    pub dead_letters: [u64; Reason::ALL.len()],
+    pub handled: u64,
+    pub skipped: u64,
+    pub offsets_lost: u64,
+    pub commit_failures: u64,
+    pub write_failures: u64,
+}
+
+/// One member's state. Totals count from its start.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Status {
+    /// Whether it is shutting down.
+    pub stopping: bool,
+    /// Calls that ended, by verdict.
+    pub calls: BTreeMap<&'static str, u64>,
+    /// Records that ended handled.
+    pub handled: u64,
+    /// Records that ended dead-lettered, by reason.
+    pub dead_letters: BTreeMap<&'static str, u64>,
+    /// Records dropped under `give_up = "skip"`.
+    pub skipped: u64,
+    /// Offsets that were deleted before they were read.
+    pub offsets_lost: u64,
+    /// Commits that failed.
+    pub commit_failures: u64,
+    /// Dead-letter and output writes that failed.
+    pub write_failures: u64,
+    /// The bytes that records and writes take of `memory`.
+    pub memory_bytes: usize,
+    /// The partitions that it owns.
+    pub partitions: Vec<PartitionStatus>,
+}
+
+/// One owned partition's state.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct PartitionStatus {
+    /// The topic.
+    pub topic: String,
+    /// The partition.
+    pub partition: i32,
+    /// The offset last committed.
+    pub committed: Option<i64>,
+    /// Records fetched and not finished.
+    pub unfinished: usize,
+    /// Calls under way.
+    pub running: usize,
+    /// Records that wait for a retry.
+    pub waiting: usize,
+    /// Records held for an operator.
+    pub held: usize,
+    /// What keeps the whole partition from moving, if anything does.
+    pub problem: Option<String>,
+    /// The oldest records that hold up their keys.
+    pub delayed: Vec<Delayed>,
+}
+
+/// A record that holds up its key.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Delayed {
+    /// Its offset.
+    pub offset: i64,
+    /// The attempts that it has used.
+    pub attempts: u32,
+    /// What it waits for.
+    pub reason: String,
+    /// Its latest error, if this member saw one.
+    pub error: Option<String>,
+}
+
+impl Engine {
+    /// A snapshot, at a cost that follows the number of unfinished records.
+    pub fn status(&self) -> Status {
+        let counters = &self.counters;
+        let pending = self.writes.pending.iter().map(|(_, pending)| pending);
+        let failing: BTreeMap<_, _> = pending
+            .filter(|pending| pending.error.is_some())
+            .filter_map(|pending| {
+                let partition = self.partitions.slots.get(pending.record.ownership.slot as usize)?;
+                let offset = || partition.ledger[pending.record.entry].record.offset;
+                (partition.ownership == pending.record.ownership).then(|| ((partition.id, offset()), pending))
+            })
+            .collect();
+        let describe = |partition: &Partition| {
+            let count = |phase| partition.ledger.iter().filter(|entry| entry.phase == phase).count();
+            let delayed =
+                |entry: &Entry| self.delayed(entry, failing.get(&(partition.id, entry.record.offset)).copied());
+            PartitionStatus {
+                topic: partition.source.topic.to_string(),
+                partition: partition.id.partition,
+                committed: partition.committed,
+                unfinished: partition.ledger.len() + partition.backlog.len(),
+                running: partition.running,
+                waiting: count(Phase::Waiting),
+                held: count(Phase::Held),
+                problem: self.problem(partition),
+                delayed: partition.ledger.iter().filter_map(delayed).take(DELAYED_LISTED).collect(),
+            }
+        };
+        Status {
+            stopping: self.stopping.is_some(),
+            calls: Verdict::ALL.map(Verdict::name).into_iter().zip(counters.calls).collect(),
+            handled: counters.handled,
+            dead_letters: Reason::ALL.map(Reason::name).into_iter().zip(counters.dead_letters).collect(),
+            skipped: counters.skipped,
+            offsets_lost: counters.offsets_lost,
+            commit_failures: counters.commit_failures,
+            write_failures: counters.write_failures,
+            memory_bytes: self.memory.records + self.memory.writes,
+            partitions: self
+                .partitions
+                .by_id
+                .values()
+                .map(|it| describe(&self.partitions.slots[it.slot as usize]))
+                .collect(),
+        }
+    }
+
+    fn problem(&self, partition: &Partition) -> Option<String> {
+        let next = partition.backlog.front().map(|record| record.offset);
+        Some(if let Some(error) = &partition.fetch_error {
+            format!("fetching at offset {} fails: {error}", partition.next_offset.unwrap_or(0))
+        } else if let Some(error) = &partition.commit_error {
+            format!("commits fail: {error}")
+        } else if partition.leaving.is_some() {
+            "it is being handed over".to_owned()
+        } else if !partition.is_confirmed {
+            "calls start once a commit shows that this member owns it".to_owned()
+        } else if next.is_some_and(|offset| !partition.map_has_room(offset, self.commits.map_bits)) {
+            "its progress map is full, so new records wait for unfinished ones".to_owned()
+        } else if next.is_some() && self.memory.writes_are_full(partition.write_cost) {
+            "its unconfirmed writes fill its part of `memory`".to_owned()
+        } else if partition.pause.is_some() {
+            "its unfinished records fill its part of `memory`, so fetching is paused".to_owned()
+        } else {
+            return None;
+        })
+    }
+
+    fn delayed(&self, entry: &Entry, failing: Option<&Pending>) -> Option<Delayed> {
+        let elapsed = self.now.since(entry.since);
+        let reason = match (entry.phase, entry.standing(), failing) {
+            (_, _, Some(Pending { write, error: Some(error), .. })) => {
+                format!("writing to {} fails: {error}", write.topic)
+            }
+            (Phase::Waiting, Some(Standing::Due(due)), _) => {
+                format!("its retry is due in {}", Human(due.since(self.now)))
+            }
+            (Phase::Held, Some(Standing::GivenUp { reason, .. }), _) => format!("it is {reason}, and give_up is hold"),
+            (Phase::Held, ..) => "it stopped the consumer".to_owned(),
+            (Phase::Running, ..) if elapsed >= SLOW => format!("its call has run for {}", Human(elapsed)),
+            (Phase::Writing(_), ..) if elapsed >= SLOW => format!("its write is unconfirmed after {}", Human(elapsed)),
+            _ => return None,
+        };
+        let failures = entry.trouble.as_ref().and_then(|trouble| trouble.failures.as_ref());
+        let error = failures.map(|(_, latest)| latest.to_string());
+        Some(Delayed { offset: entry.record.offset, attempts: entry.attempts(), reason, error })
+    }
+}

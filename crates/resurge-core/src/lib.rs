@@ -1,0 +1,17 @@
+//! Every decision and wire format of resurge, with no I/O, clock or threads.
+//!
+//! A driver feeds the [`engine::Engine`] what happened and carries out what it asks for. Programs use the
+//! `resurge` crate, which is that driver for real Kafka.
+
+pub mod dead_letter;
+pub mod engine;
+pub mod plan;
+pub mod policy;
+pub mod progress;
+pub mod record;
+pub mod secrets;
+pub mod settings;
+pub mod time;
+pub mod topics;
+pub mod verdict;
+pub mod wire;

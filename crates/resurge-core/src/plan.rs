@@ -1,0 +1,213 @@
+//! Settings that have been checked, with defaults and overrides applied.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::policy::{Ladder, Policy, ResolvedRule};
+use crate::record::is_topic_name;
+use crate::secrets::Secrets;
+use crate::settings::{self, GiveUp, Handler, Problem, Rate, Retry, Rule, Settings};
+use crate::time::Human;
+
+/// The progress map has room for waits up to this long, and for these counts.
+const WAIT_MAX: Duration = Duration::from_secs(180 * 86_400);
+const ATTEMPTS_MAX: u32 = 1_000_000;
+const IMMEDIATE_MAX: u32 = 15;
+const CONCURRENCY_MAX: usize = 1_000_000;
+const MEMORY_MIN: u64 = 4 << 20;
+
+/// What a consumer is to do.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    /// The settings that it was made from.
+    pub settings: Settings,
+    /// The source topics, in the order of `settings.topics`.
+    pub topics: Vec<TopicPlan>,
+    /// The rate limits, which topics refer to by index.
+    pub rates: Vec<Rate>,
+    /// What must not show in any output.
+    pub secrets: Secrets,
+    /// How long running calls get to finish when a partition moves.
+    pub hand_over_timeout: Duration,
+}
+
+/// What a consumer is to do with one topic.
+#[derive(Clone, Debug)]
+pub struct TopicPlan {
+    /// The topic's name.
+    pub name: Arc<str>,
+    /// Its handler settings.
+    pub handler: Handler,
+    /// How long a call may take.
+    pub timeout: Duration,
+    /// Which of [`Plan::rates`] limits its calls.
+    pub rate: Option<usize>,
+    /// What happens to its failures.
+    pub policy: Policy,
+    /// The retention of the dead-letter topics created for it; `None` is for ever.
+    pub dead_letter_retention: Option<Duration>,
+}
+
+impl Plan {
+    /// Checks `settings`, and reports the first that can't be used.
+    pub fn new(settings: Settings) -> Result<Self, Problem> {
+        check_top_level(&settings)?;
+        settings::kafka::check(&settings.kafka)?;
+        check_handler(&["handler"], &settings.handler)?;
+        check_retry(&["retry"], &settings.retry, &Retry::default())?;
+
+        let mut rates = Vec::from_iter(settings.handler.rate);
+        let topics = settings.topics.iter().map(|name| plan_topic(&settings, name, &mut rates));
+        let topics = topics.collect::<Result<_, _>>()?;
+
+        // The broker waits max.poll.interval.ms for a hand-over, and the final commit needs part of that.
+        let poll_interval = settings.kafka.get("max.poll.interval.ms").and_then(|value| value.expose().parse().ok());
+        let hand_over_timeout =
+            settings.shutdown_timeout.min(Duration::from_millis(poll_interval.unwrap_or(300_000)) / 2);
+        Ok(Self { secrets: Secrets::of(&settings), settings, topics, rates, hand_over_timeout })
+    }
+}
+
+fn require(holds: bool, table: &[&str], key: &str, message: &str, help: &str) -> Result<(), Problem> {
+    if holds { Ok(()) } else { Err(Problem::new(table, key, message, help)) }
+}
+
+const TOPIC_NAME_HELP: &str = "a topic name has 1 to 249 of the characters a-z, A-Z, 0-9, `.`, `_` and `-`";
+
+fn check_top_level(settings: &Settings) -> Result<(), Problem> {
+    let Settings { brokers, group, topics, concurrency, memory, .. } = settings;
+    let missing = "this setting is required";
+    require(!brokers.trim().is_empty(), &[], "brokers", missing, r#"write brokers = "localhost:9092""#)?;
+    require(!group.trim().is_empty(), &[], "group", missing, r#"write group = "billing""#)?;
+    require(group.len() <= 255, &[], "group", "the name is too long", "use 255 bytes at most")?;
+    require(!topics.is_empty(), &[], "topics", "at least one topic is required", r#"write topics = ["orders"]"#)?;
+    for (index, name) in topics.iter().enumerate() {
+        let key = index.to_string();
+        require(is_topic_name(name), &["topics"], &key, &format!("{name:?} is not a topic name"), TOPIC_NAME_HELP)?;
+        require(!topics[..index].contains(name), &["topics"], &key, &format!("{name} is listed twice"), "remove one")?;
+    }
+    for name in settings.topic.keys() {
+        let message = format!("{name:?} is not one of `topics`");
+        require(topics.contains(name), &["topic"], name, &message, "add it there, or remove this table")?;
+    }
+    let help = format!("write a number from 1 to {CONCURRENCY_MAX}");
+    require((1..=CONCURRENCY_MAX).contains(concurrency), &[], "concurrency", "out of range", &help)?;
+    require(*memory >= MEMORY_MIN, &[], "memory", "too small for a fetch", r#"write "4MiB" or more"#)?;
+    check_wait(&[], "shutdown_timeout", Some(settings.shutdown_timeout))
+}
+
+fn check_wait(table: &[&str], key: &str, wait: Option<Duration>) -> Result<(), Problem> {
+    require(wait.is_none_or(|wait| wait <= WAIT_MAX), table, key, "too long", r#"write "180d" or less"#)
+}
+
+fn check_handler(table: &[&str], handler: &Handler) -> Result<(), Problem> {
+    let both = handler.url.is_some() && handler.command.is_some();
+    require(!both, table, "command", "a handler has a url or a command, not both", "remove one")?;
+    let help = r#"write command = ["python3", "handler.py"]"#;
+    require(handler.command.as_ref().is_none_or(|words| !words.is_empty()), table, "command", "it is empty", help)?;
+    require(handler.timeout != Some(Duration::ZERO), table, "timeout", "every call would time out", r#"write "30s""#)?;
+    check_wait(table, "timeout", handler.timeout)?;
+    require(handler.batch.is_none_or(|size| size == 1), table, "batch", "a call takes one record", "write batch = 1")?;
+    let flows = handler.rate.is_none_or(|rate| rate.calls > 0 && !rate.per.is_zero());
+    require(flows, table, "rate", "no call could start", r#"write a rate such as "200/s""#)
+}
+
+/// Checks what `own` sets, where `base` fills the gaps.
+fn check_retry(table: &[&str], own: &Retry, base: &Retry) -> Result<(), Problem> {
+    let in_range =
+        |key, holds: Option<bool>, help: &str| require(holds != Some(false), table, key, "out of range", help);
+    let help = format!("it counts the first call too: write 1 (no retries) to {ATTEMPTS_MAX}");
+    in_range("attempts", own.attempts.map(|attempts| (1..=ATTEMPTS_MAX).contains(&attempts)), &help)?;
+    in_range("immediate", own.immediate.map(|count| count <= IMMEDIATE_MAX), &format!("write 0 to {IMMEDIATE_MAX}"))?;
+    let help = "write 1.0 (a fixed delay) to 1000";
+    in_range("multiplier", own.multiplier.map(|factor| (1.0..=1000.0).contains(&factor)), help)?;
+    in_range("jitter", own.jitter.map(|part| (0.0..=1.0).contains(&part)), "write a fraction from 0.0 to 1.0")?;
+    for (key, wait) in [("initial", own.initial), ("max", own.max), ("deadline", own.deadline)] {
+        check_wait(table, key, wait)?;
+    }
+    let max = own.max.or(base.max).unwrap_or(Ladder::MAX_DEFAULT);
+    let message = format!("the first delay is longer than `max`, which is {}", Human(max));
+    require(own.initial.is_none_or(|initial| initial <= max), table, "initial", &message, "lower it, or raise `max`")
+}
+
+fn plan_topic(settings: &Settings, name: &str, rates: &mut Vec<Rate>) -> Result<TopicPlan, Problem> {
+    let own = settings.topic.get(name).cloned().unwrap_or_default();
+    check_handler(&["topic", name, "handler"], &own.handler)?;
+    check_retry(&["topic", name, "retry"], &own.retry, &settings.retry)?;
+    let retry = own.retry.retry_or(&settings.retry);
+
+    let dead_letter_topic = match (&own.dead_letter.topic, &settings.dead_letter.topic) {
+        (Some(pattern), _) => name_dead_letter_topic(settings, name, pattern, &["topic", name, "dead_letter"], "topic"),
+        (None, pattern) => {
+            let pattern = pattern.as_deref().unwrap_or("{topic}-{group}-dlt");
+            name_dead_letter_topic(settings, name, pattern, &["dead_letter"], "topic")
+        }
+    }?;
+
+    let mut rules = Vec::new();
+    for (list, listed) in [(&["topic", name, "rule"][..], &own.rule), (&["rule"], &settings.rule)] {
+        for (index, rule) in listed.iter().enumerate() {
+            let index = index.to_string();
+            let table = [list, &[&index]].concat();
+            let retry = check_rule(&table, rule, &retry)?;
+            let topic = match &rule.dead_letter_topic {
+                Some(pattern) => name_dead_letter_topic(settings, name, pattern, &table, "dead_letter_topic")?,
+                None => dead_letter_topic.clone(),
+            };
+            rules.push(ResolvedRule { written: rule.clone(), ladder: Ladder::new(&retry, topic) });
+        }
+    }
+    // The program's rules on error types come before those of any file.
+    rules.sort_by_key(|rule| rule.written.type_rule.is_none());
+
+    let handler = own.handler.or(&settings.handler);
+    let rate = match own.handler.rate {
+        Some(rate) => {
+            rates.push(rate);
+            Some(rates.len() - 1)
+        }
+        None => settings.handler.rate.map(|_| 0),
+    };
+    Ok(TopicPlan {
+        name: name.into(),
+        timeout: handler.timeout.unwrap_or(Duration::from_secs(30)),
+        handler,
+        rate,
+        policy: Policy { rules, ladder: Ladder::new(&retry, dead_letter_topic) },
+        dead_letter_retention: own.dead_letter.retention.or(settings.dead_letter.retention),
+    })
+}
+
+/// Returns the retry settings that apply under `rule`.
+fn check_rule(table: &[&str], rule: &Rule, base: &Retry) -> Result<Retry, Problem> {
+    let (index, list) = table.split_last().expect("a rule's path ends in its index");
+    let conditional = !rule.status.is_empty() || rule.error.is_some() || rule.type_rule.is_some();
+    let help = r#"add status = [409] or error = "*ConflictException""#;
+    require(conditional, list, index, "this rule has no condition", help)?;
+    let known = rule.status.iter().all(|status| (200..=999).contains(status));
+    require(known, table, "status", "not a final HTTP status", "write statuses from 200 to 999")?;
+
+    check_retry(&[table, &["backoff"]].concat(), &rule.backoff, base)?;
+    let base = rule.backoff.retry_or(base);
+    check_retry(table, &rule.retry_or(&Retry::default()), &base)?;
+    let retry = rule.retry_or(&base);
+    let unused = rule.dead_letter_topic.is_some() && retry.give_up.is_some_and(|choice| choice != GiveUp::DeadLetter);
+    let help = r#"add give_up = "dead-letter" to this rule, or remove the topic"#;
+    require(!unused, table, "dead_letter_topic", "`give_up` sends nothing there", help)?;
+    Ok(retry)
+}
+
+fn name_dead_letter_topic(
+    settings: &Settings,
+    source: &str,
+    pattern: &str,
+    table: &[&str],
+    key: &str,
+) -> Result<Arc<str>, Problem> {
+    let name = pattern.replace("{topic}", source).replace("{group}", &settings.group);
+    let help = format!("set {}.{key}; {TOPIC_NAME_HELP}, and may use {{topic}} and {{group}}", table.join("."));
+    require(is_topic_name(&name), table, key, &format!("{name:?} is not a topic name"), &help)?;
+    let message = format!("{name} is also a source topic, so dead letters would come back for ever");
+    require(!settings.topics.contains(&name), table, key, &message, "name another topic")?;
+    Ok(name.into())
+}

@@ -1,0 +1,233 @@
+//! The progress map: what a commit's metadata says about the offsets past the committed one.
+//!
+//! `docs/formats.md` describes the encoding. Whatever is doubtful is refused whole, which means a replay from the
+//! committed offset and never a skip.
+
+mod bits;
+
+use std::fmt;
+use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+
+use crate::policy::History;
+use crate::time::Time;
+use crate::verdict::Reason;
+use bits::{BitReader, BitWriter, number_bits};
+
+const PREFIX: &str = "resurge1:";
+
+/// The broker's default for `offset.metadata.max.bytes`.
+pub const LENGTH_MAX: usize = 4096;
+
+/// The checksum, the topic's fingerprint and five numbers at their longest.
+const HEAD_BITS: usize = 32 + 32 + 127 + 63 + 107 + 127 + 31;
+
+const ATTEMPTS_BITS: u32 = 20;
+const IMMEDIATES_BITS: u32 = 4;
+const BACKOFFS_BITS: u32 = 8;
+const AGE_SECONDS_BITS: u32 = 24;
+const STANDING_BITS: u32 = 34;
+const REASON_BITS: u32 = 3;
+
+/// What a hole's history adds to the map.
+pub const HISTORY_BITS: usize =
+    (ATTEMPTS_BITS + IMMEDIATES_BITS + BACKOFFS_BITS + AGE_SECONDS_BITS + 1 + STANDING_BITS) as usize;
+
+/// What a hole adds to the map when it lies `distance` offsets past the one before.
+///
+/// Joining two distances never costs more than they did apart, so finishing a record never grows the map.
+#[inline]
+pub fn hole_bits(distance: i64) -> usize {
+    number_bits(distance as u64 - 1) + 1
+}
+
+/// The bits that holes may take in a map of `length` characters.
+pub fn capacity_bits(length: usize) -> usize {
+    (length.saturating_sub(PREFIX.len()) * 6 / 8 * 8).saturating_sub(HEAD_BITS)
+}
+
+/// Where a failed record stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    /// It is to be called again, not before this time.
+    Due(Time),
+    /// It gets no more calls, but hasn't ended: it is held, or its dead letter isn't confirmed.
+    GivenUp {
+        /// Why.
+        reason: Reason,
+        /// The rule whose ladder applied.
+        rule: Option<usize>,
+    },
+}
+
+/// An unfinished record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hole {
+    /// Its offset.
+    pub offset: i64,
+    /// Its failures so far, if it has any.
+    pub failed: Option<(History, Standing)>,
+}
+
+/// One partition's progress.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ProgressMap {
+    /// The fingerprint of the topic's id; 0 where the broker has no ids.
+    pub topic: u32,
+    /// How many partitions the topic had when the group began at its end; 0 if it didn't.
+    pub began: u32,
+    /// The unfinished records below `end`, in order. All other offsets below `end` are finished.
+    pub holes: Vec<Hole>,
+    /// The first offset that the map says nothing about.
+    pub end: i64,
+}
+
+/// Why a commit's metadata was not used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unusable {
+    /// Another program, or a newer resurge, wrote it.
+    Foreign,
+    /// It fails its checksum or is malformed.
+    Damaged,
+    /// The offset was moved after the map was written.
+    Moved,
+}
+
+impl fmt::Display for Unusable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Foreign => "it is not a progress map that this version reads",
+            Self::Damaged => "it is damaged",
+            Self::Moved => "it describes another offset",
+        })
+    }
+}
+
+/// The fingerprint of a topic id.
+pub fn fingerprint(topic_id: u128) -> u32 {
+    if topic_id == 0 { 0 } else { crc32fast::hash(&topic_id.to_be_bytes()).max(1) }
+}
+
+impl ProgressMap {
+    /// The offset to commit: that of the lowest unfinished record.
+    pub fn base(&self) -> i64 {
+        self.holes.first().map_or(self.end, |hole| hole.offset)
+    }
+
+    /// Forgets the latest offsets, if need be, to fit `length` characters. Returns whether it did.
+    ///
+    /// What the map no longer covers is replayed in order, so nothing is lost.
+    pub fn truncate(&mut self, length: usize) -> bool {
+        let mut room = capacity_bits(length);
+        let mut previous = self.base() - 1;
+        for (index, hole) in self.holes.iter().enumerate() {
+            let bits = hole_bits(hole.offset - previous) + hole.failed.map_or(0, |_| HISTORY_BITS);
+            let Some(left) = room.checked_sub(bits) else {
+                self.end = hole.offset;
+                self.holes.truncate(index);
+                return true;
+            };
+            (room, previous) = (left, hole.offset);
+        }
+        false
+    }
+
+    /// The metadata to commit with [`ProgressMap::base`].
+    pub fn encode(&self, now: Time) -> String {
+        let mut bits = BitWriter::default();
+        let written = Time::from_millis(now.millis());
+        bits.fixed(self.topic.into(), 32);
+        for number in [self.base() as u64, self.began.into(), now.millis(), (self.end - self.base()) as u64] {
+            bits.number(number);
+        }
+        bits.number(self.holes.len() as u64);
+        let mut previous = self.base() - 1;
+        for hole in &self.holes {
+            bits.number((hole.offset - previous - 1) as u64);
+            bits.fixed(hole.failed.is_some().into(), 1);
+            if let Some((history, standing)) = hole.failed {
+                write_failed(&mut bits, history, standing, written);
+            }
+            previous = hole.offset;
+        }
+        let mut bytes = bits.finish();
+        bytes.extend(crc32fast::hash(&bytes).to_be_bytes());
+        let mut text = String::from(PREFIX);
+        URL_SAFE_NO_PAD.encode_string(bytes, &mut text);
+        text
+    }
+
+    /// Reads the metadata that was committed with `offset`.
+    ///
+    /// If the writer's clock was ahead of `now`, times are moved back, so that no wait grows by the difference.
+    pub fn decode(offset: i64, metadata: &[u8], now: Time) -> Result<Self, Unusable> {
+        let text = metadata.strip_prefix(PREFIX.as_bytes()).ok_or(Unusable::Foreign)?;
+        let bytes = URL_SAFE_NO_PAD.decode(text).map_err(|_| Unusable::Damaged)?;
+        let (body, checksum) = bytes.split_last_chunk().ok_or(Unusable::Damaged)?;
+        if crc32fast::hash(body).to_be_bytes() != *checksum {
+            return Err(Unusable::Damaged);
+        }
+        let map = read_map(&mut BitReader::new(body), now).ok_or(Unusable::Damaged)?;
+        if map.base() == offset { Ok(map) } else { Err(Unusable::Moved) }
+    }
+}
+
+/// The whole second that ages count back from. It is never before a failure rounded up to the second.
+fn age_origin(written: Time) -> u64 {
+    written.millis() / 1000 + 1
+}
+
+fn write_failed(bits: &mut BitWriter, history: History, standing: Standing, written: Time) {
+    bits.fixed(history.attempts.into(), ATTEMPTS_BITS);
+    bits.fixed(history.immediates.into(), IMMEDIATES_BITS);
+    bits.fixed(history.backoffs.into(), BACKOFFS_BITS);
+    // Times are rounded up, so that neither a retry nor a deadline comes early.
+    let first_failure = history.first_failure.micros().div_ceil(1_000_000);
+    bits.fixed(age_origin(written).saturating_sub(first_failure), AGE_SECONDS_BITS);
+    match standing {
+        Standing::Due(due) => {
+            bits.fixed(0, 1);
+            bits.fixed(due.micros().div_ceil(1000).saturating_sub(written.millis()), STANDING_BITS);
+        }
+        Standing::GivenUp { reason, rule } => {
+            bits.fixed(1, 1);
+            bits.fixed(reason as u64, REASON_BITS);
+            bits.fixed(rule.map_or(0, |index| index as u64 + 1), STANDING_BITS - REASON_BITS);
+        }
+    }
+}
+
+fn read_map(bits: &mut BitReader<'_>, now: Time) -> Option<ProgressMap> {
+    let topic = bits.fixed(32)? as u32;
+    let base = i64::try_from(bits.number()?).ok()?;
+    let began = u32::try_from(bits.number()?).ok()?;
+    let written = Time::from_millis(bits.number()?);
+    let end = base.checked_add_unsigned(bits.number()?)?;
+    let mut holes = Vec::new();
+    let mut previous = base - 1;
+    for _ in 0..bits.number()? {
+        let offset = (previous + 1).checked_add_unsigned(bits.number()?).filter(|&offset| offset < end)?;
+        let failed = if bits.fixed(1)? == 1 { Some(read_failed(bits, written, now)?) } else { None };
+        holes.push(Hole { offset, failed });
+        previous = offset;
+    }
+    Some(ProgressMap { topic, began, holes, end }).filter(|map| map.base() == base)
+}
+
+fn read_failed(bits: &mut BitReader<'_>, written: Time, now: Time) -> Option<(History, Standing)> {
+    let skew = written.since(now);
+    let attempts = bits.fixed(ATTEMPTS_BITS)? as u32;
+    let immediates = bits.fixed(IMMEDIATES_BITS)? as u8;
+    let backoffs = bits.fixed(BACKOFFS_BITS)? as u8;
+    let seconds = age_origin(written).saturating_sub(bits.fixed(AGE_SECONDS_BITS)?);
+    let first_failure = Time::from_epoch(Duration::from_secs(seconds)).minus(skew);
+    let standing = if bits.fixed(1)? == 0 {
+        Standing::Due((written + Duration::from_millis(bits.fixed(STANDING_BITS)?)).minus(skew))
+    } else {
+        let reason = *Reason::ALL.get(bits.fixed(REASON_BITS)? as usize)?;
+        Standing::GivenUp { reason, rule: (bits.fixed(STANDING_BITS - REASON_BITS)? as usize).checked_sub(1) }
+    };
+    Some((History { attempts, immediates, backoffs, first_failure }, standing))
+}

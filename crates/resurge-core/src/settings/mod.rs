@@ -1,0 +1,352 @@
+//! The settings as users write them. [`crate::plan::Plan`] checks them and fills in the defaults.
+
+pub(crate) mod kafka;
+pub mod units;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::secrets::Secret;
+use crate::verdict::Verdict;
+pub use units::Rate;
+
+/// Everything in `resurge.toml`. Limits are per process.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+#[non_exhaustive]
+pub struct Settings {
+    /// The bootstrap brokers, as `host:port,host:port`.
+    pub brokers: String,
+    /// The consumer group.
+    pub group: String,
+    /// The source topics.
+    pub topics: Vec<String>,
+    /// The kind of group.
+    pub group_type: GroupType,
+    /// The delivery guarantee.
+    pub guarantee: Guarantee,
+    /// Which records must be handled one after another.
+    pub ordering: Ordering,
+    /// Where a new group begins.
+    pub start: Start,
+    /// The most calls at a time.
+    pub concurrency: usize,
+    /// The budget for records in memory, in bytes.
+    #[serde(deserialize_with = "units::size")]
+    pub memory: u64,
+    /// How long running calls get to finish when the process stops or a partition moves.
+    #[serde(deserialize_with = "units::duration")]
+    pub shutdown_timeout: Duration,
+    /// Whether to create missing dead-letter topics. A source topic is never created.
+    pub create_topics: bool,
+    /// How the handler is called.
+    pub handler: Handler,
+    /// How failures are retried.
+    pub retry: Retry,
+    /// Where records go that can't succeed.
+    pub dead_letter: DeadLetter,
+    /// Rules that classify failures. The first match wins.
+    pub rule: Vec<Rule>,
+    /// Overrides for single topics.
+    pub topic: BTreeMap<String, Topic>,
+    /// The binary's endpoints for metrics and health.
+    pub admin: Admin,
+    /// librdkafka properties. Any that would break a promise is refused.
+    #[serde(deserialize_with = "kafka::properties")]
+    pub kafka: BTreeMap<String, Secret>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            brokers: String::new(),
+            group: String::new(),
+            topics: Vec::new(),
+            group_type: GroupType::Consumer,
+            guarantee: Guarantee::AtLeastOnce,
+            ordering: Ordering::Key,
+            start: Start::Earliest,
+            concurrency: 64,
+            memory: 128 << 20,
+            shutdown_timeout: Duration::from_secs(25),
+            create_topics: true,
+            handler: Handler::default(),
+            retry: Retry::default(),
+            dead_letter: DeadLetter::default(),
+            rule: Vec::new(),
+            topic: BTreeMap::new(),
+            admin: Admin::default(),
+            kafka: BTreeMap::new(),
+        }
+    }
+}
+
+/// The kind of group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum GroupType {
+    /// A consumer group, under the classic protocol or KIP-848.
+    Consumer,
+}
+
+/// The delivery guarantee.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Guarantee {
+    /// A crash may repeat the calls since the last commit.
+    AtLeastOnce,
+}
+
+/// Which records must be handled one after another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Ordering {
+    /// Those of a partition with the same key. Null keys are unordered.
+    Key,
+    /// All those of a partition.
+    Partition,
+    /// None.
+    None,
+}
+
+/// Where a new group begins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Start {
+    /// At each partition's first record.
+    Earliest,
+    /// At the end of each partition that exists then. Later partitions are read from their first record.
+    Latest,
+}
+
+/// What happens to a record that can't succeed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum GiveUp {
+    /// Copy it to the dead-letter topic.
+    DeadLetter,
+    /// Log it and drop it.
+    Skip,
+    /// Keep it pending, so that its key waits for an operator.
+    Hold,
+    /// Shut down in order and keep it pending.
+    Stop,
+}
+
+/// Where records wait.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Layout {
+    /// In place, with no retry topic.
+    None,
+}
+
+/// `[handler]`. The library reads `timeout` and `rate`; the rest describes the binary's handlers.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+#[non_exhaustive]
+pub struct Handler {
+    /// The URL to POST each record to.
+    pub url: Option<Secret>,
+    /// The program, and its arguments, that reads records on stdin.
+    pub command: Option<Vec<Secret>>,
+    /// How long a call may take. Default: 30 s.
+    #[serde(deserialize_with = "units::some_duration")]
+    pub timeout: Option<Duration>,
+    /// Records per call, which is 1.
+    pub batch: Option<u32>,
+    /// The `Content-Type` when the record has no such header. Default: `application/octet-stream`.
+    pub content_type: Option<String>,
+    /// Headers added to every request. Their values are treated as secrets.
+    pub headers: BTreeMap<String, Secret>,
+    /// Speak HTTP/2 from the first byte. Without it, only TLS negotiates HTTP/2.
+    pub http2: Option<bool>,
+    /// PEM certificates to trust instead of the system's.
+    pub ca_file: Option<PathBuf>,
+    /// A PEM client certificate.
+    pub cert_file: Option<PathBuf>,
+    /// The client certificate's PEM key.
+    pub key_file: Option<PathBuf>,
+    /// The most calls for the whole group, split by owned partitions. Retries count.
+    pub rate: Option<Rate>,
+    /// A JSON Schema. A value that fails it is invalid.
+    pub schema: Option<PathBuf>,
+}
+
+impl Handler {
+    /// These settings, with `base` filling the gaps.
+    pub(crate) fn or(&self, base: &Self) -> Self {
+        let target = if self.url.is_some() || self.command.is_some() { self } else { base };
+        Self {
+            url: target.url.clone(),
+            command: target.command.clone(),
+            timeout: self.timeout.or(base.timeout),
+            batch: self.batch.or(base.batch),
+            content_type: self.content_type.clone().or(base.content_type.clone()),
+            headers: if self.headers.is_empty() { base.headers.clone() } else { self.headers.clone() },
+            http2: self.http2.or(base.http2),
+            ca_file: self.ca_file.clone().or(base.ca_file.clone()),
+            cert_file: self.cert_file.clone().or(base.cert_file.clone()),
+            key_file: self.key_file.clone().or(base.key_file.clone()),
+            rate: self.rate.or(base.rate),
+            schema: self.schema.clone().or(base.schema.clone()),
+        }
+    }
+}
+
+/// Declares a table that has the retry settings, with a builder method for each.
+macro_rules! with_retry_settings {
+    ($(#[$doc:meta])* $name:ident { $($own:tt)* }) => {
+        with_retry_settings! { @expand $(#[$doc])* $name { $($own)* }
+            /// The most handler calls, the first and the immediate ones included. Default: 10.
+            attempts: u32,
+            /// How many `transient` failures are retried at once. Default: 2.
+            immediate: u32,
+            /// The first delay. Default: 1 s.
+            initial: Duration = "units::some_duration",
+            /// What each delay is multiplied by. Default: 2.
+            multiplier: f64,
+            /// The longest delay. Default: 5 min.
+            max: Duration = "units::some_duration",
+            /// A delay `d` becomes uniform in `[d * (1 - jitter), d]`. Default: 0.5.
+            jitter: f64,
+            /// How long `unavailable` and `later` are retried, from the first failure. Default: 24 h.
+            deadline: Duration = "units::some_duration",
+            /// What happens at the cap. Default: dead-letter.
+            give_up: GiveUp,
+        }
+    };
+    (@expand $(#[$doc:meta])* $name:ident { $($own:tt)* }
+        $($(#[$field_doc:meta])* $field:ident: $type:ty $(= $reader:literal)?,)*
+    ) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug, Default, Deserialize)]
+        #[serde(deny_unknown_fields, default)]
+        #[non_exhaustive]
+        pub struct $name {
+            $($own)*
+            $($(#[$field_doc])* $(#[serde(deserialize_with = $reader)])? pub $field: Option<$type>,)*
+        }
+
+        impl $name {
+            $($(#[$field_doc])* pub fn $field(self, $field: $type) -> Self {
+                Self { $field: Some($field), ..self }
+            })*
+
+            /// The retry settings made here, with `base` filling the gaps.
+            pub(crate) fn retry_or(&self, base: &Retry) -> Retry {
+                Retry { $($field: self.$field.or(base.$field),)* layout: base.layout }
+            }
+        }
+    };
+}
+
+with_retry_settings! {
+    /// `[retry]`. What is unset comes from the enclosing level, and at last from the default.
+    Retry {
+        /// Where records wait.
+        pub layout: Option<Layout>,
+    }
+}
+
+with_retry_settings! {
+    /// `[[rule]]`: conditions, which must all hold, and what then differs from `[retry]` and `[dead_letter]`.
+    Rule {
+        /// Matches these HTTP statuses.
+        pub status: Vec<u16>,
+        /// Matches the error's name, with or without its package. `*` stands for any text.
+        pub error: Option<String>,
+        /// Matches when the program's rule on error types of this number did.
+        #[serde(skip)]
+        pub type_rule: Option<usize>,
+        /// The verdict.
+        pub verdict: Option<Verdict>,
+        /// The dead-letter topic, in which `{topic}` and `{group}` are filled in.
+        pub dead_letter_topic: Option<String>,
+        /// The retry settings as one table, like `[retry]`.
+        pub backoff: Retry,
+    }
+}
+
+impl Rule {
+    /// Sets the verdict.
+    pub fn verdict(self, verdict: Verdict) -> Self {
+        Self { verdict: Some(verdict), ..self }
+    }
+
+    /// Sets the dead-letter topic.
+    pub fn dead_letter_topic(self, topic: impl Into<String>) -> Self {
+        Self { dead_letter_topic: Some(topic.into()), ..self }
+    }
+}
+
+/// `[dead_letter]`.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+#[non_exhaustive]
+pub struct DeadLetter {
+    /// The topic, in which `{topic}` and `{group}` are filled in. Default: `{topic}-{group}-dlt`.
+    pub topic: Option<String>,
+    /// The retention of a topic that resurge creates. Default: for ever.
+    #[serde(deserialize_with = "units::some_duration")]
+    pub retention: Option<Duration>,
+}
+
+/// `[topic.NAME]`: what differs for one topic.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+#[non_exhaustive]
+pub struct Topic {
+    /// Overrides `[handler]`, key by key.
+    pub handler: Handler,
+    /// Overrides `[retry]`, key by key.
+    pub retry: Retry,
+    /// Overrides `[dead_letter]`, key by key.
+    pub dead_letter: DeadLetter,
+    /// Rules that are tried before the common ones.
+    pub rule: Vec<Rule>,
+}
+
+/// `[admin]`.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+#[non_exhaustive]
+pub struct Admin {
+    /// Where the binary serves `/metrics`, `/status`, `/healthz` and `/readyz`.
+    pub listen: Option<SocketAddr>,
+}
+
+/// A setting that can't be used.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Problem {
+    /// The keys that lead to it, such as `retry`, `attempts`. An element of a list goes by its index.
+    pub path: Vec<String>,
+    /// What is wrong.
+    pub message: String,
+    /// What to write instead.
+    pub help: String,
+}
+
+impl Problem {
+    /// A problem with `key` in the table at `table`.
+    pub fn new(table: &[&str], key: &str, message: impl Into<String>, help: impl Into<String>) -> Self {
+        let path = table.iter().chain([&key]).map(|&part| part.to_owned()).collect();
+        Self { path, message: message.into(), help: help.into() }
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}; {}", self.path.join("."), self.message, self.help)
+    }
+}
+
+impl std::error::Error for Problem {}

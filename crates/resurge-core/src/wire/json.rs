@@ -1,0 +1,169 @@
+//! The JSON forms of a record and of an answer.
+
+use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use serde::Deserialize;
+
+use crate::record::Delivery;
+use crate::verdict::{Failure, Output, Verdict};
+
+/// Appends `delivery` as one line of JSON.
+pub fn write_record(id: u64, delivery: &Delivery, line: &mut Vec<u8>) {
+    let Delivery { source, record, attempt } = delivery;
+    let number = |line: &mut Vec<u8>, lead: &str, value: i64| {
+        line.extend_from_slice(lead.as_bytes());
+        line.extend_from_slice(itoa::Buffer::new().format(value).as_bytes());
+    };
+    number(line, "{\"id\":", id as i64);
+    write_bytes(line, ",\"topic", Some(source.topic.as_bytes()));
+    number(line, ",\"partition\":", source.partition.into());
+    number(line, ",\"offset\":", record.offset);
+    number(line, ",\"timestamp\":", record.timestamp);
+    number(line, ",\"attempt\":", (*attempt).into());
+    write_bytes(line, ",\"idempotency_key", Some(source.idempotency_key(record).as_bytes()));
+    write_bytes(line, ",\"key", record.payload.key());
+    write_bytes(line, ",\"value", record.payload.value());
+    line.extend_from_slice(b",\"headers\":[");
+    for (index, header) in record.payload.headers().enumerate() {
+        write_bytes(line, if index == 0 { "{\"name" } else { ",{\"name" }, Some(header.name));
+        write_bytes(line, ",\"value", header.value);
+        line.push(b'}');
+    }
+    line.extend_from_slice(b"]}\n");
+}
+
+/// Writes a field whose name is left open in `lead`, since bytes that aren't UTF-8 lengthen it.
+fn write_bytes(line: &mut Vec<u8>, lead: &str, bytes: Option<&[u8]>) {
+    line.extend_from_slice(lead.as_bytes());
+    let written = match bytes.map(str::from_utf8).transpose() {
+        Ok(text) => {
+            line.extend_from_slice(b"\":");
+            serde_json::to_writer(line, &text)
+        }
+        Err(_) => {
+            line.extend_from_slice(b"_base64\":");
+            serde_json::to_writer(line, &bytes.map(|bytes| STANDARD.encode(bytes)))
+        }
+    };
+    written.expect("a string can be written to memory");
+}
+
+/// A handler's answer to one record.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Answer {
+    /// The id of the record that it answers.
+    pub id: Option<u64>,
+    /// The records to emit, or the failure.
+    pub result: Result<Vec<Output>, Failure>,
+}
+
+#[derive(Deserialize)]
+struct Written<'a> {
+    id: Option<u64>,
+    #[serde(borrow)]
+    verdict: Option<Word<'a>>,
+    error: Option<String>,
+    message: Option<String>,
+    after_ms: Option<f64>,
+    emit: Option<Vec<WrittenOutput>>,
+}
+
+/// Borrows where it can, which a `Cow` inside an `Option` doesn't.
+#[derive(Deserialize)]
+struct Word<'a>(#[serde(borrow)] std::borrow::Cow<'a, str>);
+
+/// A misspelt field would turn a value into a tombstone, so unknown ones are refused.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct WrittenOutput {
+    topic: String,
+    key: Option<String>,
+    key_base64: Option<String>,
+    value: Option<String>,
+    value_base64: Option<String>,
+    headers: Option<Vec<WrittenHeader>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct WrittenHeader {
+    name: Option<String>,
+    name_base64: Option<String>,
+    value: Option<String>,
+    value_base64: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct OnlyId {
+    id: Option<u64>,
+}
+
+impl Answer {
+    /// Reads an answer object. One that is malformed is a failure of the record it names, if it names any.
+    ///
+    /// An object with neither `verdict` nor `error` gets the verdict `implied`. Without that it is no answer at all,
+    /// and has no id: it may be a debug print of the record.
+    pub fn parse(json: &[u8], implied: Option<Verdict>) -> Self {
+        let written = match serde_json::from_slice::<Written<'_>>(json) {
+            Ok(written) if json.trim_ascii_start().starts_with(b"{") => written,
+            Ok(_) => return Self { id: None, result: Err(malformed("it is not an object")) },
+            Err(error) => {
+                let id = serde_json::from_slice::<OnlyId>(json).ok().and_then(|only| only.id);
+                let id = id.filter(|_| json.trim_ascii_start().starts_with(b"{"));
+                return Self { id, result: Err(malformed(error).private()) };
+            }
+        };
+        let stated = written.verdict.as_ref().map(|word| word.0.parse::<Verdict>()).transpose();
+        let verdict = match (stated, &written.error) {
+            (Err(expected), _) => {
+                let failure = Failure::new("UnknownVerdict", expected).verdict(Verdict::Retry);
+                return Self { id: written.id, result: Err(failure) };
+            }
+            (Ok(None), None) if implied.is_none() => {
+                return Self { id: None, result: Err(malformed("it has neither `verdict` nor `error`")) };
+            }
+            (Ok(None), None) => implied,
+            (Ok(stated), _) => stated,
+        };
+        let result = if verdict == Some(Verdict::Ok) {
+            written.emit.into_iter().flatten().map(WrittenOutput::read).collect()
+        } else {
+            let error = written.error.unwrap_or_else(|| "Unnamed".to_owned());
+            let mut failure = Failure::new(error, written.message.unwrap_or_default()).private();
+            failure.verdict = verdict;
+            failure.after = written.after_ms.map(|millis| Duration::from_millis(millis.ceil() as u64));
+            Err(failure)
+        };
+        Self { id: written.id, result }
+    }
+}
+
+fn malformed(cause: impl std::fmt::Display) -> Failure {
+    Failure::new("MalformedAnswer", format!("the handler's answer can't be used: {cause}")).verdict(Verdict::Retry)
+}
+
+impl WrittenOutput {
+    fn read(self) -> Result<Output, Failure> {
+        let mut output = Output::to(self.topic);
+        output.key = read_bytes("key", self.key, self.key_base64)?;
+        output.value = read_bytes("value", self.value, self.value_base64)?;
+        for header in self.headers.into_iter().flatten() {
+            let name = read_bytes("name", header.name, header.name_base64)?;
+            let name = name.ok_or_else(|| malformed("a header has no `name`"))?;
+            output.headers.push(&name, read_bytes("value", header.value, header.value_base64)?.as_deref());
+        }
+        Ok(output)
+    }
+}
+
+fn read_bytes(field: &str, text: Option<String>, base64: Option<String>) -> Result<Option<Vec<u8>>, Failure> {
+    match (text, base64) {
+        (text, None) => Ok(text.map(String::into_bytes)),
+        (None, Some(base64)) => {
+            STANDARD.decode(base64).map(Some).map_err(|_| malformed(format!("`{field}_base64` is not base64")))
+        }
+        (Some(_), Some(_)) => Err(malformed(format!("it has both `{field}` and `{field}_base64`"))),
+    }
+}

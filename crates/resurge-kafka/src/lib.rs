@@ -1,0 +1,91 @@
+//! The librdkafka layer of resurge, and its only unsafe code. It decides nothing.
+//!
+//! `rdkafka`'s safe API takes one record at a time and panics on header names and commit metadata that aren't UTF-8,
+//! so fetching, committing and producing go through `rdkafka-sys`.
+
+#![allow(unsafe_code)]
+
+mod admin;
+mod config;
+mod consumer;
+mod embedded;
+mod fetch;
+mod lookup;
+mod native;
+mod producer;
+
+pub use admin::Admin;
+pub use config::Config;
+pub use consumer::{Consumer, GroupEvent, Rebalance, RebalanceKind};
+pub use embedded::EmbeddedBroker;
+pub use fetch::{Fetch, Fetcher};
+pub use lookup::Lookup;
+pub use native::Wake;
+pub use producer::Producer;
+
+/// A request to Kafka that failed.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{text}")]
+pub struct Error {
+    /// What kind of failure it is.
+    pub kind: ErrorKind,
+    /// The broker's or the client's words.
+    pub text: String,
+}
+
+/// The kinds of failure that call for different remedies.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// librdkafka refuses this property.
+    Property(String),
+    /// librdkafka refuses the properties as a whole.
+    Properties,
+    /// The broker refused our credentials.
+    Authentication,
+    /// The TLS handshake failed.
+    Tls,
+    /// We lack a permission.
+    Denied,
+    /// The topic doesn't exist.
+    UnknownTopic,
+    /// Anything else.
+    Other,
+}
+
+impl Error {
+    fn new(code: rdkafka::types::RDKafkaRespErr, text: Option<String>) -> Self {
+        use rdkafka::types::RDKafkaErrorCode as Code;
+        let code = Code::from(code);
+        Self::of_code(code, text.unwrap_or_else(|| code.to_string()))
+    }
+
+    fn of_code(code: rdkafka::types::RDKafkaErrorCode, text: String) -> Self {
+        use rdkafka::types::RDKafkaErrorCode as Code;
+        let kind = match code {
+            Code::Authentication | Code::SaslAuthenticationFailed => ErrorKind::Authentication,
+            Code::SSL => ErrorKind::Tls,
+            Code::TopicAuthorizationFailed | Code::GroupAuthorizationFailed | Code::ClusterAuthorizationFailed => {
+                ErrorKind::Denied
+            }
+            Code::UnknownTopic | Code::UnknownTopicOrPartition | Code::UnknownPartition => ErrorKind::UnknownTopic,
+            _ => ErrorKind::Other,
+        };
+        Self { kind, text }
+    }
+}
+
+impl From<rdkafka::error::KafkaError> for Error {
+    fn from(error: rdkafka::error::KafkaError) -> Self {
+        use rdkafka::error::KafkaError;
+        match error {
+            // Its `Display` would show the value, which may be a secret.
+            KafkaError::ClientConfig(_, text, name, _) => Self { kind: ErrorKind::Property(name), text },
+            KafkaError::ClientCreation(text) => Self { kind: ErrorKind::Properties, text },
+            KafkaError::AdminOp(code) => Self::of_code(code, code.to_string()),
+            other => Self::of_code(
+                other.rdkafka_error_code().unwrap_or(rdkafka::types::RDKafkaErrorCode::Fail),
+                other.to_string(),
+            ),
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Blocking questions about topics and offsets, asked over the consumer's connections.
+
+use std::collections::BTreeMap;
+use std::ffi::CString;
+use std::ptr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rdkafka::types::RDKafkaRespErr as Code;
+use rdkafka_sys as sys;
+use resurge_core::engine::{Commit, PartitionId};
+use resurge_core::topics::TopicFacts;
+
+use crate::consumer::Shared;
+use crate::native::{self, PartitionList, Queue, check, millis, read_error, slice};
+use crate::{Error, ErrorKind};
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Asks the brokers about topics and offsets. Every method blocks, for a limited time.
+#[derive(Clone)]
+pub struct Lookup(pub(crate) Arc<Shared>);
+
+impl Lookup {
+    /// Waits until a broker answers, and otherwise gives the most telling error. Call it before joining.
+    pub fn connect(&self, limit: Duration) -> Result<(), Error> {
+        let start = Instant::now();
+        let mut cause = Error::new(Code::RD_KAFKA_RESP_ERR__TIMED_OUT, Some("no broker answered".to_owned()));
+        while start.elapsed() < limit {
+            // SAFETY: the client is live. The controller's id comes with the first metadata.
+            if unsafe { sys::rd_kafka_controllerid(self.0.client.native_ptr(), 200) } >= 0 {
+                return Ok(());
+            }
+            while let Some(event) = self.0.events.poll(Duration::from_millis(10)) {
+                if event.kind() != sys::RD_KAFKA_EVENT_ERROR {
+                    event.log();
+                } else if event.code() != Code::RD_KAFKA_RESP_ERR__ALL_BROKERS_DOWN {
+                    cause = event.error();
+                    if matches!(cause.kind, ErrorKind::Authentication | ErrorKind::Tls) {
+                        return Err(cause);
+                    }
+                }
+            }
+        }
+        Err(cause)
+    }
+
+    /// A topic's id, partitions and replicas. Asking never creates it.
+    pub fn describe(&self, topic: &str) -> Result<TopicFacts, Error> {
+        let name = CString::new(topic).expect("a topic name has no NUL");
+        let (client, queue) = (self.0.client.native_ptr(), Queue::new(&self.0.client));
+        // SAFETY: the client, the queue and the name are live. The request copies the collection and the options.
+        unsafe {
+            let collection = sys::rd_kafka_TopicCollection_of_topic_names(&mut name.as_ptr(), 1);
+            let options =
+                sys::rd_kafka_AdminOptions_new(client, sys::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_DESCRIBETOPICS);
+            sys::rd_kafka_AdminOptions_set_request_timeout(options, millis(TIMEOUT), ptr::null_mut(), 0);
+            sys::rd_kafka_DescribeTopics(client, collection, options, queue.ptr());
+            sys::rd_kafka_AdminOptions_destroy(options);
+            sys::rd_kafka_TopicCollection_destroy(collection);
+        }
+        let event = queue.poll(2 * TIMEOUT).ok_or_else(|| Error::new(Code::RD_KAFKA_RESP_ERR__TIMED_OUT, None))?;
+        if event.code() != native::NO_ERROR {
+            return Err(event.error());
+        }
+        let mut count = 0;
+        // SAFETY: the event is the answer to DescribeTopics, and owns the descriptions.
+        unsafe {
+            let result = sys::rd_kafka_event_DescribeTopics_result(event.ptr());
+            let descriptions = sys::rd_kafka_DescribeTopics_result_topics(result, &mut count);
+            read_description(*slice(descriptions, count).and_then(<[_]>::first).expect("one topic was asked for"))
+        }
+    }
+
+    /// The group's commits for those of these partitions that have one. It waits for open transactions.
+    pub fn commits(&self, ids: &[PartitionId]) -> Result<BTreeMap<PartitionId, Commit>, Error> {
+        let list = self.0.list(ids.iter().map(|&id| (id, Some(sys::RD_KAFKA_OFFSET_INVALID.into()))));
+        if !ids.is_empty() {
+            // SAFETY: the client and the list are live.
+            check(unsafe { sys::rd_kafka_committed(self.0.client.native_ptr(), list.ptr(), millis(TIMEOUT)) })?;
+        }
+        self.read(&list)
+    }
+
+    /// The end offsets of these partitions, short of any open transaction.
+    pub fn ends(&self, ids: &[PartitionId]) -> Result<BTreeMap<PartitionId, i64>, Error> {
+        let list = self.0.list(ids.iter().map(|&id| (id, Some(sys::RD_KAFKA_OFFSET_END.into()))));
+        if !ids.is_empty() {
+            // SAFETY: the client and the list are live.
+            check(unsafe { sys::rd_kafka_offsets_for_times(self.0.client.native_ptr(), list.ptr(), millis(TIMEOUT)) })?;
+        }
+        Ok(self.read(&list)?.into_iter().map(|(id, end)| (id, end.offset)).collect())
+    }
+
+    fn read(&self, list: &PartitionList) -> Result<BTreeMap<PartitionId, Commit>, Error> {
+        list.iter().try_for_each(|listed| check(listed.code))?;
+        let found = list.iter().filter(|listed| listed.offset >= 0).filter_map(|listed| {
+            let commit = Commit { offset: listed.offset, metadata: listed.metadata.to_vec() };
+            Some((self.0.id(listed.topic, listed.partition)?, commit))
+        });
+        Ok(found.collect())
+    }
+}
+
+/// # Safety
+/// `topic` is a live description.
+unsafe fn read_description(topic: *const sys::rd_kafka_TopicDescription_t) -> Result<TopicFacts, Error> {
+    let mut facts = TopicFacts::default();
+    // SAFETY: the caller's promise; the description owns all that these calls return.
+    unsafe {
+        read_error(sys::rd_kafka_TopicDescription_error(topic))?;
+        let id = sys::rd_kafka_TopicDescription_topic_id(topic);
+        let halves = [sys::rd_kafka_Uuid_most_significant_bits(id), sys::rd_kafka_Uuid_least_significant_bits(id)];
+        facts.id = u128::from(halves[0] as u64) << 64 | u128::from(halves[1] as u64);
+        let partitions = sys::rd_kafka_TopicDescription_partitions(topic, &mut facts.partitions);
+        if let Some(&first) = slice(partitions, facts.partitions).and_then(<[_]>::first) {
+            sys::rd_kafka_TopicPartitionInfo_replicas(first, &mut facts.replicas);
+        }
+    }
+    Ok(facts)
+}

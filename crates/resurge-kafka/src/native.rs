@@ -1,0 +1,252 @@
+//! Owners for librdkafka's handles, queues, events and partition lists.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rdkafka::ClientConfig;
+use rdkafka::client::DefaultClientContext;
+use rdkafka::types::{RDKafkaRespErr as Code, RDKafkaType};
+use rdkafka_sys as sys;
+
+use crate::Error;
+
+pub(crate) type Client = rdkafka::client::Client<DefaultClientContext>;
+
+pub(crate) const NO_ERROR: Code = Code::RD_KAFKA_RESP_ERR_NO_ERROR;
+
+/// Called, on one of librdkafka's threads, when an empty queue gets something. It must not block.
+pub type Wake = Arc<dyn Fn() + Send + Sync>;
+
+/// A client that reports through events rather than callbacks.
+pub(crate) fn client(config: &ClientConfig, kind: RDKafkaType, events: c_int) -> Result<Client, Error> {
+    let native = config.create_native_config()?;
+    // SAFETY: `native` is a live configuration that nothing else uses yet.
+    unsafe {
+        sys::rd_kafka_conf_set_events(native.ptr(), events | sys::RD_KAFKA_EVENT_LOG | sys::RD_KAFKA_EVENT_ERROR)
+    };
+    Ok(Client::new(config, native, kind, DefaultClientContext)?)
+}
+
+pub(crate) fn millis(timeout: Duration) -> c_int {
+    timeout.as_millis().try_into().unwrap_or(c_int::MAX)
+}
+
+pub(crate) fn check(code: Code) -> Result<(), Error> {
+    if code == NO_ERROR { Ok(()) } else { Err(Error::new(code, None)) }
+}
+
+/// # Safety
+/// `text` is null or a C string.
+pub(crate) unsafe fn string(text: *const c_char) -> Option<String> {
+    // SAFETY: the caller's promise.
+    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
+}
+
+/// # Safety
+/// `start` is null, or points to `length` elements that outlive `'a`.
+pub(crate) unsafe fn slice<'a, T>(start: *const T, length: usize) -> Option<&'a [T]> {
+    // SAFETY: the caller's promise.
+    (!start.is_null()).then(|| unsafe { std::slice::from_raw_parts(start, length) })
+}
+
+/// # Safety
+/// `error` is null or a live error object.
+pub(crate) unsafe fn read_error(error: *const sys::rd_kafka_error_t) -> Result<(), Error> {
+    if error.is_null() {
+        return Ok(());
+    }
+    // SAFETY: the caller's promise.
+    let (code, text) = unsafe { (sys::rd_kafka_error_code(error), string(sys::rd_kafka_error_string(error))) };
+    if code == NO_ERROR { Ok(()) } else { Err(Error::new(code, text)) }
+}
+
+/// # Safety
+/// `error` is null or an error object that the caller owns.
+pub(crate) unsafe fn take_error(error: *mut sys::rd_kafka_error_t) -> Result<(), Error> {
+    // SAFETY: the caller's promise; destroying null does nothing.
+    unsafe {
+        let result = read_error(error);
+        sys::rd_kafka_error_destroy(error);
+        result
+    }
+}
+
+/// A queue. Its owner must drop it before the client that it came from.
+pub(crate) struct Queue {
+    raw: NonNull<sys::rd_kafka_queue_t>,
+    wake: Option<Box<Wake>>,
+}
+
+// SAFETY: librdkafka locks a queue for every operation.
+unsafe impl Send for Queue {}
+// SAFETY: as above.
+unsafe impl Sync for Queue {}
+
+impl Queue {
+    /// # Safety
+    /// `raw` is null or a queue handle that the caller owns.
+    pub unsafe fn from_raw(raw: *mut sys::rd_kafka_queue_t) -> Option<Self> {
+        Some(Self { raw: NonNull::new(raw)?, wake: None })
+    }
+
+    pub fn new(client: &Client) -> Self {
+        // SAFETY: the client is live, and the new queue is ours.
+        unsafe { Self::from_raw(sys::rd_kafka_queue_new(client.native_ptr())) }
+            .expect("librdkafka aborts when out of memory")
+    }
+
+    pub fn ptr(&self) -> *mut sys::rd_kafka_queue_t {
+        self.raw.as_ptr()
+    }
+
+    pub fn waking(mut self, wake: Wake) -> Self {
+        unsafe extern "C" fn call(_: *mut sys::rd_kafka_t, wake: *mut c_void) {
+            // SAFETY: it points into the box that the queue keeps until it has turned this callback off.
+            unsafe { (*wake.cast::<Wake>())() }
+        }
+        let raw = self.ptr();
+        let wake: &Wake = self.wake.insert(Box::new(wake));
+        // SAFETY: the queue is live; see `call` for the pointer.
+        unsafe { sys::rd_kafka_queue_cb_event_enable(raw, Some(call), ptr::from_ref(wake).cast_mut().cast()) };
+        self
+    }
+
+    pub fn poll(&self, timeout: Duration) -> Option<Event> {
+        // SAFETY: the queue is live, and the event is ours.
+        NonNull::new(unsafe { sys::rd_kafka_queue_poll(self.ptr(), millis(timeout)) }).map(Event)
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        // SAFETY: we own the handle. The callback runs under the queue's lock, so none runs after it is turned off.
+        unsafe {
+            if self.wake.is_some() {
+                sys::rd_kafka_queue_cb_event_enable(self.ptr(), None, ptr::null_mut());
+            }
+            sys::rd_kafka_queue_destroy(self.ptr());
+        }
+    }
+}
+
+pub(crate) struct Event(NonNull<sys::rd_kafka_event_t>);
+
+impl Event {
+    pub fn ptr(&self) -> *mut sys::rd_kafka_event_t {
+        self.0.as_ptr()
+    }
+
+    pub fn kind(&self) -> c_int {
+        // SAFETY: the event is live.
+        unsafe { sys::rd_kafka_event_type(self.ptr()) }
+    }
+
+    pub fn code(&self) -> Code {
+        // SAFETY: the event is live.
+        unsafe { sys::rd_kafka_event_error(self.ptr()) }
+    }
+
+    pub fn error(&self) -> Error {
+        // SAFETY: the event is live, and so is its text.
+        Error::new(self.code(), unsafe { string(sys::rd_kafka_event_error_string(self.ptr())) })
+    }
+
+    /// A copy of the partitions that a rebalance or a commit concerns.
+    pub fn partitions(&self) -> PartitionList {
+        // SAFETY: the event is live, and so is its list if it has one.
+        let list = unsafe { sys::rd_kafka_event_topic_partition_list(self.ptr()).as_ref() };
+        // SAFETY: the copy is ours.
+        list.map_or_else(PartitionList::new, |list| {
+            PartitionList(unsafe { sys::rd_kafka_topic_partition_list_copy(list) })
+        })
+    }
+
+    /// Passes a log line or an error on to `tracing`, and ignores other events.
+    pub fn log(&self) {
+        if self.kind() == sys::RD_KAFKA_EVENT_ERROR {
+            return tracing::warn!(target: "resurge::kafka", "{}", self.error());
+        }
+        let (mut facility, mut text, mut level) = (ptr::null(), ptr::null(), 0);
+        // SAFETY: the event is live. Unless it is a log line, the pointers stay null.
+        let line = unsafe {
+            sys::rd_kafka_event_log(self.ptr(), &mut facility, &mut text, &mut level);
+            string(facility).zip(string(text))
+        };
+        match line {
+            // One `[kafka]` table serves consumer and producer alike, and a failure also comes as an error.
+            Some((facility, _)) if facility == "CONFWARN" || facility == "FAIL" => {}
+            Some((facility, text)) if level <= 4 => tracing::warn!(target: "resurge::kafka", "{facility}: {text}"),
+            Some((facility, text)) => tracing::info!(target: "resurge::kafka", "{facility}: {text}"),
+            None => {}
+        }
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: we own the event.
+        unsafe { sys::rd_kafka_event_destroy(self.ptr()) }
+    }
+}
+
+/// A list of partitions with offsets and metadata.
+pub(crate) struct PartitionList(*mut sys::rd_kafka_topic_partition_list_t);
+
+// SAFETY: the list is plain data that we own.
+unsafe impl Send for PartitionList {}
+
+pub(crate) struct Listed<'a> {
+    pub topic: &'a CStr,
+    pub partition: i32,
+    pub offset: i64,
+    pub metadata: &'a [u8],
+    pub code: Code,
+}
+
+impl PartitionList {
+    pub fn new() -> Self {
+        // SAFETY: it only allocates.
+        Self(unsafe { sys::rd_kafka_topic_partition_list_new(1) })
+    }
+
+    pub fn ptr(&self) -> *mut sys::rd_kafka_topic_partition_list_t {
+        self.0
+    }
+
+    pub fn push(&mut self, topic: &CStr, partition: i32, offset: i64, metadata: &[u8]) {
+        // SAFETY: the list copies the name and returns its new element. It frees the metadata with the allocator
+        // that `rd_kafka_mem_malloc` uses.
+        unsafe {
+            let element = &mut *sys::rd_kafka_topic_partition_list_add(self.0, topic.as_ptr(), partition);
+            element.offset = offset;
+            if !metadata.is_empty() {
+                element.metadata = sys::rd_kafka_mem_malloc(ptr::null_mut(), metadata.len());
+                ptr::copy_nonoverlapping(metadata.as_ptr(), element.metadata.cast(), metadata.len());
+                element.metadata_size = metadata.len();
+            }
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Listed<'_>> {
+        // SAFETY: the list is live and holds `cnt` elements.
+        let elements = unsafe { slice((*self.0).elems, (*self.0).cnt as usize) };
+        elements.unwrap_or_default().iter().map(|element| Listed {
+            // SAFETY: an element owns its name.
+            topic: unsafe { CStr::from_ptr(element.topic) },
+            partition: element.partition,
+            offset: element.offset,
+            // SAFETY: an element owns its metadata, if it has any.
+            metadata: unsafe { slice(element.metadata.cast(), element.metadata_size) }.unwrap_or_default(),
+            code: element.err,
+        })
+    }
+}
+
+impl Drop for PartitionList {
+    fn drop(&mut self) {
+        // SAFETY: we own the list.
+        unsafe { sys::rd_kafka_topic_partition_list_destroy(self.0) }
+    }
+}

@@ -1,0 +1,125 @@
+//! Writes records without waiting, and reports their confirmations in batches.
+
+use std::collections::HashMap;
+use std::ffi::{CString, c_void};
+use std::ptr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rdkafka::ClientConfig;
+use rdkafka::types::{RDKafkaRespErr as Code, RDKafkaType};
+use rdkafka_sys::{self as sys, rd_kafka_vtype_t as Field, rd_kafka_vu_s__bindgen_ty_1 as Value};
+use resurge_core::record::{Header, Payload};
+
+use crate::Error;
+use crate::native::{self, Client, Queue, Wake, check, take_error};
+
+/// An idempotent producer. Dropping it abandons unconfirmed writes, and may block briefly.
+pub struct Producer {
+    topics: HashMap<Arc<str>, Topic>,
+    events: Queue,
+    /// Declared after its topics and its queue, so that it is dropped after them.
+    client: Client,
+    unconfirmed: usize,
+}
+
+struct Topic(*mut sys::rd_kafka_topic_t);
+
+// SAFETY: librdkafka's topic handles may be used from any thread.
+unsafe impl Send for Topic {}
+
+impl Drop for Topic {
+    fn drop(&mut self) {
+        // SAFETY: we own this reference to the topic.
+        unsafe { sys::rd_kafka_topic_destroy(self.0) }
+    }
+}
+
+impl Producer {
+    /// `wake` is called when confirmations arrive.
+    pub fn new(config: &ClientConfig, wake: Wake) -> Result<Self, Error> {
+        let client = native::client(config, RDKafkaType::RD_KAFKA_PRODUCER, sys::RD_KAFKA_EVENT_DR)?;
+        // SAFETY: the client is live, and the queue handle is ours.
+        let events = unsafe { Queue::from_raw(sys::rd_kafka_queue_get_main(client.native_ptr())) };
+        let events = events.expect("every client has a main queue").waking(wake);
+        Ok(Self { topics: HashMap::new(), events, client, unconfirmed: 0 })
+    }
+
+    /// Whether it has met a fatal error and reported all its writes, so that it can only be replaced.
+    pub fn is_spent(&self) -> bool {
+        self.unconfirmed == 0 && self.client.fatal_error().is_some()
+    }
+
+    fn topic(&mut self, name: &Arc<str>) -> Result<*mut sys::rd_kafka_topic_t, Error> {
+        if let Some(topic) = self.topics.get(name) {
+            return Ok(topic.0);
+        }
+        let invalid = || Error::new(Code::RD_KAFKA_RESP_ERR_TOPIC_EXCEPTION, None);
+        let text = CString::new(&**name).map_err(|_| invalid())?;
+        // SAFETY: the client and the name are live. The handle is ours.
+        let topic = unsafe { sys::rd_kafka_topic_new(self.client.native_ptr(), text.as_ptr(), ptr::null_mut()) };
+        if topic.is_null() {
+            return Err(invalid());
+        }
+        self.topics.insert(name.clone(), Topic(topic));
+        Ok(topic)
+    }
+
+    /// Queues `payload`'s key and value with `headers`. Unless it fails here, [`Producer::poll`] reports `token`.
+    pub fn send<'a>(
+        &mut self,
+        topic: &Arc<str>,
+        payload: &Payload,
+        headers: impl Iterator<Item = Header<'a>>,
+        token: usize,
+    ) -> Result<(), Error> {
+        let topic = self.topic(topic)?;
+        let start = |bytes: Option<&[u8]>| bytes.map_or(ptr::null(), |bytes| bytes.as_ptr().cast::<c_void>());
+        let length = |bytes: Option<&[u8]>| bytes.map_or(0, <[u8]>::len);
+        let memory = |bytes| Value {
+            mem: sys::rd_kafka_vu_s__bindgen_ty_1__bindgen_ty_1 { ptr: start(bytes).cast_mut(), size: length(bytes) },
+        };
+        // SAFETY: librdkafka copies the headers' bytes, the key and (by the flag) the value before it returns. It
+        // takes the header list only on success. The token is never dereferenced.
+        unsafe {
+            let list = sys::rd_kafka_headers_new(16);
+            for Header { name, value } in headers {
+                sys::rd_kafka_header_add(
+                    list,
+                    name.as_ptr().cast(),
+                    name.len() as isize,
+                    start(value),
+                    length(value) as isize,
+                );
+            }
+            let fields = [
+                (Field::RD_KAFKA_VTYPE_RKT, Value { rkt: topic }),
+                (Field::RD_KAFKA_VTYPE_KEY, memory(payload.key())),
+                (Field::RD_KAFKA_VTYPE_VALUE, memory(payload.value())),
+                (Field::RD_KAFKA_VTYPE_HEADERS, Value { headers: list }),
+                (Field::RD_KAFKA_VTYPE_MSGFLAGS, Value { i: sys::RD_KAFKA_MSG_F_COPY }),
+                (Field::RD_KAFKA_VTYPE_OPAQUE, Value { ptr: ptr::without_provenance_mut(token) }),
+            ]
+            .map(|(vtype, u)| sys::rd_kafka_vu_t { vtype, u });
+            take_error(sys::rd_kafka_produceva(self.client.native_ptr(), fields.as_ptr(), fields.len()))
+                .inspect_err(|_| sys::rd_kafka_headers_destroy(list))?;
+        }
+        self.unconfirmed += 1;
+        Ok(())
+    }
+
+    /// Reports every write that has ended, without waiting.
+    pub fn poll(&mut self, mut deliver: impl FnMut(usize, Result<(), Error>)) {
+        while let Some(event) = self.events.poll(Duration::ZERO) {
+            if event.kind() != sys::RD_KAFKA_EVENT_DR {
+                event.log();
+                continue;
+            }
+            // SAFETY: the event is a live delivery report, and owns the messages that it gives.
+            while let Some(message) = unsafe { sys::rd_kafka_event_message_next(event.ptr()).as_ref() } {
+                self.unconfirmed -= 1;
+                deliver(message._private.addr(), check(message.err));
+            }
+        }
+    }
+}

@@ -1,0 +1,33 @@
+//! Failure handling for Kafka consumers: classify each failure, retry at once or with backoff, and dead-letter what
+//! can't succeed, without blocking other keys or breaking key order.
+//!
+//! ```no_run
+#![doc = include_str!("../examples/payments.rs")]
+//! ```
+//!
+//! Start with [`Consumer`]. [`Policy`] classifies errors by their type, and [`settings`] has the same settings as
+//! `resurge.toml`.
+
+mod classify;
+mod config;
+mod consumer;
+mod error;
+mod handle;
+mod handler;
+mod record;
+mod runtime;
+
+pub use classify::{BoxError, Judged, OrVerdict, Policy, causes};
+pub use config::{Config, ConfigError};
+pub use consumer::Consumer;
+pub use error::Error;
+pub use handle::Handle;
+pub use handler::{Emit, Handler};
+pub use record::{Decode, Json, Raw, Record};
+pub use resurge_core::engine::{DeadLettered, Delayed, Incident, PartitionStatus, Recovered, Retrying, Status};
+pub use resurge_core::record::{Delivery, Header};
+pub use resurge_core::secrets::{Secret, Secrets};
+pub use resurge_core::settings::{self, GiveUp, Ordering, Retry, Rule, Settings, Start};
+pub use resurge_core::verdict::{Failure, Output, Reason, Verdict};
+pub use resurge_core::{plan, policy, time, wire};
+pub use resurge_kafka::EmbeddedBroker;

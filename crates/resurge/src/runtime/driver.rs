@@ -1,0 +1,235 @@
+//! The task that owns the engine: it reports what happened and carries out what is decided.
+
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use resurge_core::engine::{Action, CallId, Engine, PartitionId, StopCause};
+use resurge_core::plan::Plan;
+use resurge_core::time::Time;
+use resurge_core::verdict::Outcome;
+use resurge_kafka::{Consumer, Fetch, Fetcher, GroupEvent, Rebalance, RebalanceKind};
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::time::{Instant, Sleep};
+
+use super::assignment::Surveyor;
+use super::startup::Started;
+use super::workers::Workers;
+use super::writer::Writer;
+use super::{Bell, Event, Hooks, Setup};
+use crate::Error;
+
+/// The most batches taken in one turn, after which other tasks get theirs.
+const BATCHES_PER_TURN: usize = 4;
+
+pub(super) struct Driver {
+    plan: Arc<Plan>,
+    engine: Engine,
+    clock: Clock,
+    bell: Arc<Bell>,
+    events: UnboundedReceiver<Event>,
+    consumer: Consumer,
+    fetcher: Fetcher,
+    may_have_records: bool,
+    /// The first is with the engine, or being surveyed.
+    rebalances: VecDeque<Rebalance>,
+    surveyor: Surveyor,
+    workers: Workers,
+    ended: Vec<(CallId, Outcome)>,
+    writer: Writer,
+    hooks: Hooks,
+}
+
+/// The wall clock as it stood at the start, moved on by the monotonic one.
+struct Clock {
+    start: (Instant, Time),
+    sleep: Pin<Box<Sleep>>,
+    sleep_until: Time,
+}
+
+impl Clock {
+    fn new() -> Self {
+        let start =
+            (Instant::now(), Time::from_epoch(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()));
+        Self { start, sleep: Box::pin(tokio::time::sleep_until(start.0)), sleep_until: start.1 }
+    }
+
+    fn now(&self) -> Time {
+        self.start.1 + self.start.0.elapsed()
+    }
+
+    fn poll_until(&mut self, deadline: Time, context: &mut Context<'_>) -> Poll<()> {
+        if std::mem::replace(&mut self.sleep_until, deadline) != deadline {
+            self.sleep.as_mut().reset(self.start.0 + deadline.since(self.start.1));
+        }
+        self.sleep.as_mut().poll(context)
+    }
+}
+
+impl Driver {
+    pub fn new(setup: Setup, started: Started, bell: Arc<Bell>) -> Result<Self, Error> {
+        let Setup { config, plan, handlers, policy, hooks, handle, events } = setup;
+        let Started { kafka, mut consumer, sources, dead_letter_topics, batch_bytes } = started;
+        let writer = Writer::new(kafka, batch_bytes, dead_letter_topics, bell.for_confirmations());
+        let writer = writer.map_err(|error| config.explain_properties(&plan, error))?;
+        let surveyor = Surveyor::new(consumer.lookup(), plan.clone(), sources, handle.events.clone());
+        consumer.join(move |event| drop(handle.events.send(Event::Group(event))))?;
+        tracing::info!(group = %plan.settings.group, topics = %plan.settings.topics.join(","), "joining the group");
+        let clock = Clock::new();
+        Ok(Self {
+            engine: Engine::new(plan.clone(), clock.now(), fastrand::u64(..)),
+            workers: Workers::spawn(&plan, handlers, policy, bell.clone()),
+            fetcher: consumer.fetcher(),
+            may_have_records: false,
+            rebalances: VecDeque::new(),
+            ended: Vec::new(),
+            plan,
+            clock,
+            bell,
+            events,
+            consumer,
+            surveyor,
+            writer,
+            hooks,
+        })
+    }
+
+    /// Drops the rest, which cancels the calls and answers any rebalance that is under way.
+    pub fn into_consumer(self) -> Consumer {
+        self.consumer
+    }
+
+    pub fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        self.bell.waker.register(context.waker());
+        match self.take_turn(context)? {
+            Some(StopCause::Requested) => return Poll::Ready(Ok(())),
+            Some(StopCause::Failure(incident)) => return Poll::Ready(Err(Error::Stopped(incident))),
+            None => {}
+        }
+        let is_due = self.clock.poll_until(self.engine.next_deadline(), context).is_ready();
+        if is_due || (self.may_have_records && self.engine.wants_records()) {
+            context.waker().wake_by_ref();
+        }
+        Poll::Pending
+    }
+
+    fn take_turn(&mut self, context: &mut Context<'_>) -> Result<Option<StopCause>, Error> {
+        // The time is read after the outcomes, so that no wait is counted from before its failure.
+        self.workers.collect(&mut self.ended);
+        self.engine.advance(self.clock.now());
+        for (id, outcome) in self.ended.drain(..) {
+            self.engine.handle_call_ended(id, outcome);
+        }
+        if self.bell.take_confirmations() {
+            self.writer.report(&mut self.engine);
+        }
+        while let Poll::Ready(Some(event)) = self.events.poll_recv(context) {
+            self.handle(event)?;
+        }
+        self.may_have_records |= self.bell.take_records();
+
+        for batches in 0.. {
+            // Pauses and seeks come before the next batch, which would otherwise have records from before them.
+            if let Some(cause) = self.act()? {
+                return Ok(Some(cause));
+            }
+            if batches == BATCHES_PER_TURN || !self.may_have_records || !self.engine.wants_records() {
+                break;
+            }
+            self.may_have_records = self.fetcher.poll(|id, log_start, fetch| match fetch {
+                Fetch::Records(records) => self.engine.handle_fetched(id, log_start, records),
+                Fetch::End(end) => self.engine.handle_end_reached(id, log_start, end),
+                Fetch::Failed(error) => self.engine.handle_fetch_failed(id, error),
+            });
+        }
+        self.workers.flush();
+        Ok(None)
+    }
+
+    fn handle(&mut self, event: Event) -> Result<(), Error> {
+        match event {
+            Event::Group(GroupEvent::Rebalance(rebalance)) => {
+                self.rebalances.push_back(rebalance);
+                if self.rebalances.len() == 1 {
+                    self.begin_rebalance();
+                }
+            }
+            Event::Group(GroupEvent::Committed(failed)) => self.engine.handle_commit_ended(&failed),
+            Event::Group(GroupEvent::Fatal(error)) => return Err(error.into()),
+            Event::Assignments(assignments) => self.engine.handle_assigned(&assignments),
+            Event::PartitionCount { topic, count } => self.engine.handle_partition_count(topic, count),
+            Event::Status(answer) => drop(answer.send(self.engine.status())),
+            Event::Stop => {
+                tracing::info!("stopping once the running calls have ended");
+                self.engine.handle_stop_requested();
+            }
+        }
+        Ok(())
+    }
+
+    fn begin_rebalance(&mut self) {
+        let Some(Rebalance { kind, partitions, .. }) = self.rebalances.front() else { return };
+        if !partitions.is_empty() {
+            let name = |id: &PartitionId| format!("{}/{}", self.plan.topics[id.topic].name, id.partition);
+            let partitions = partitions.iter().map(name).collect::<Vec<_>>().join(",");
+            match kind {
+                RebalanceKind::Assigned => tracing::info!(%partitions, "assigned"),
+                RebalanceKind::Revoked => tracing::info!(%partitions, "handing over"),
+                RebalanceKind::Lost => tracing::warn!(%partitions, "fell out of the group, and lost its partitions"),
+            }
+        }
+        match kind {
+            RebalanceKind::Assigned => self.surveyor.survey(partitions),
+            RebalanceKind::Revoked => self.engine.handle_revoked(partitions),
+            RebalanceKind::Lost => self.engine.handle_lost(),
+        }
+    }
+
+    /// Answers the rebalance that is under way: with `starts` if it is an assignment.
+    fn end_rebalance(&mut self, starts: Option<&[(PartitionId, Option<i64>)]>) -> Result<(), Error> {
+        let rebalance = self.rebalances.pop_front().expect("the engine answers only what it was told of");
+        let kept = self.engine.read_positions().filter(|(id, _)| !rebalance.partitions.contains(id));
+        let kept: Vec<_> = kept.map(|(id, offset)| (id, Some(offset))).collect();
+        match starts {
+            Some(starts) => rebalance.accept(starts)?,
+            None => rebalance.release()?,
+        }
+        // librdkafka pauses every partition during a rebalance, and may go on from before the last batch we took.
+        self.consumer.resume(kept)?;
+        self.begin_rebalance();
+        Ok(())
+    }
+
+    fn act(&mut self) -> Result<Option<StopCause>, Error> {
+        loop {
+            while let Some(call) = self.engine.poll_call() {
+                self.workers.start(call);
+            }
+            let Some(action) = self.engine.poll_action() else { return Ok(None) };
+            match action {
+                Action::Assign(starts) => self.end_rebalance(Some(&starts))?,
+                Action::Release => self.end_rebalance(None)?,
+                Action::Rejoin => self.consumer.rejoin()?,
+                Action::Pause(id) => self.consumer.pause(id),
+                Action::Resume(id, offset) => self.consumer.resume([(id, offset)])?,
+                Action::Write(id) => {
+                    if let Err(error) = self.writer.send(id, self.engine.write(id)) {
+                        self.engine.handle_write_ended(id, Err(error));
+                    }
+                }
+                Action::Commit(commits) => {
+                    if let Err(error) = self.consumer.commit(&commits) {
+                        self.engine
+                            .handle_commit_ended(&Vec::from_iter(commits.iter().map(|(id, _)| (*id, error.clone()))));
+                    }
+                }
+                Action::Cancel(ownership) => self.workers.cancel(ownership),
+                Action::CreateTopics => self.writer.create_topics(),
+                Action::Notice(notice) => self.hooks.announce(&notice),
+                Action::Stop(cause) => return Ok(Some(cause)),
+            }
+        }
+    }
+}

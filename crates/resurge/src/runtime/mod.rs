@@ -1,0 +1,104 @@
+//! Drives the engine against real Kafka, on tokio.
+
+mod assignment;
+mod bell;
+mod driver;
+mod notices;
+mod startup;
+mod worker;
+mod workers;
+mod writer;
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use resurge_core::engine::{Assignment, LEAVE_TIME, Status};
+use resurge_core::plan::Plan;
+use resurge_kafka::GroupEvent;
+use tokio::sync::{mpsc, oneshot};
+
+use crate::{Config, Error, Handle, Handler, Policy};
+use bell::Bell;
+use driver::Driver;
+pub(crate) use notices::Hooks;
+
+/// What reaches the driver, other than records and the results of calls and writes.
+pub(crate) enum Event {
+    Group(GroupEvent),
+    Assignments(Vec<Assignment>),
+    PartitionCount { topic: usize, count: usize },
+    Status(oneshot::Sender<Status>),
+    Stop,
+}
+
+pub(crate) struct Setup {
+    pub config: Config,
+    pub plan: Arc<Plan>,
+    /// In the order of the plan's topics.
+    pub handlers: Vec<Handler>,
+    pub policy: Policy,
+    pub hooks: Hooks,
+    pub handle: Handle,
+    pub events: mpsc::UnboundedReceiver<Event>,
+}
+
+struct StopOnDrop(Handle);
+
+impl Drop for StopOnDrop {
+    fn drop(&mut self) {
+        self.0.stop();
+    }
+}
+
+pub(crate) async fn run(setup: Setup, stop: impl Future<Output = ()>) -> Result<(), Error> {
+    let guard = StopOnDrop(setup.handle.clone());
+    // Spawned, so that it shares threads with the calls and outlives a caller that drops this future.
+    let mut task = pin!(tokio::spawn(start_and_drive(setup)));
+    let ended = tokio::select! {
+        ended = &mut task => ended,
+        () = stop => {
+            drop(guard);
+            task.await
+        }
+    };
+    ended.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+}
+
+async fn start_and_drive(mut setup: Setup) -> Result<(), Error> {
+    let bell = Arc::new(Bell::default());
+    let (config, plan, wake) = (setup.config.clone(), setup.plan.clone(), bell.for_records());
+    let started = tokio::select! {
+        started = on_own_thread(move || startup::start(&config, &plan, wake)) => started?,
+        // Only a stop can come before the start.
+        _ = setup.events.recv() => return Ok(()),
+    };
+    let is_running = setup.handle.is_running.clone();
+    let mut driver = Driver::new(setup, started, bell)?;
+    is_running.store(true, Ordering::Release);
+    let result = std::future::poll_fn(|context| driver.poll(context)).await;
+    is_running.store(false, Ordering::Release);
+    let consumer = driver.into_consumer();
+    on_own_thread(move || consumer.close(LEAVE_TIME.mul_f64(0.8))).await;
+    result
+}
+
+/// Unlike `spawn_blocking`, this never keeps the process from exiting while a broker doesn't answer.
+async fn on_own_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    let (sender, receiver) = oneshot::channel();
+    std::thread::spawn(move || drop(sender.send(work())));
+    receiver.await.expect("the thread panicked")
+}
+
+/// Resolves on SIGTERM or Ctrl-C. The handlers are in place from this call on.
+pub(crate) fn termination() -> impl Future<Output = ()> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let listen = |kind| signal(kind).expect("the runtime has its I/O driver enabled");
+    let (mut terminate, mut interrupt) = (listen(SignalKind::terminate()), listen(SignalKind::interrupt()));
+    async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    }
+}

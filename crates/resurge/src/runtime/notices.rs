@@ -1,0 +1,82 @@
+//! Passes the engine's notices to `tracing` and to the user's hooks. No record data is logged.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use resurge_core::engine::{CommitErrorKind, DeadLettered, Incident, Notice, Recovered, Retrying};
+use resurge_core::time::Human;
+use tracing::{debug, error, info, warn};
+
+type Hook<T> = Box<dyn Fn(&T) + Send + Sync>;
+
+#[derive(Default)]
+pub(crate) struct Hooks {
+    pub retry: Vec<Hook<Retrying>>,
+    pub dead_letter: Vec<Hook<DeadLettered>>,
+    pub recovery: Vec<Hook<Recovered>>,
+}
+
+impl Hooks {
+    pub(super) fn announce(&self, notice: &Notice) {
+        log(notice);
+        match notice {
+            Notice::Retrying(event) => call(&self.retry, event),
+            Notice::DeadLettered(event) => call(&self.dead_letter, event),
+            Notice::Recovered(event) => call(&self.recovery, event),
+            _ => {}
+        }
+    }
+}
+
+fn call<T>(hooks: &[Hook<T>], event: &T) {
+    for hook in hooks {
+        if catch_unwind(AssertUnwindSafe(|| hook(event))).is_err() {
+            error!("a hook panicked; the consumer goes on");
+        }
+    }
+}
+
+fn log(notice: &Notice) {
+    match notice {
+        Notice::Retrying(Retrying { incident: Incident { delivery, failure, .. }, verdict, wait, .. }) => {
+            let wait = Human(*wait);
+            info!(position = %delivery, attempt = delivery.attempt, %verdict, %wait, error = %failure, "retrying");
+        }
+        Notice::DeadLettered(DeadLettered { incident: Incident { delivery, failure, .. }, reason, topic, .. }) => {
+            warn!(position = %delivery, attempts = delivery.attempt, %reason, %topic, error = %failure, "dead-lettered");
+        }
+        Notice::Recovered(Recovered { delivery, after, .. }) => {
+            info!(position = %delivery, attempt = delivery.attempt, after = %Human(*after), "recovered");
+        }
+        Notice::Skipped(Incident { delivery, failure, .. }, reason) => {
+            warn!(position = %delivery, attempts = delivery.attempt, %reason, error = %failure, "skipped, as give_up asks");
+        }
+        Notice::Held(Incident { delivery, failure, .. }, reason) => {
+            error!(position = %delivery, attempts = delivery.attempt, %reason, error = %failure,
+                "held, as give_up asks; its key waits until a restart with another give_up");
+        }
+        Notice::WriteFailed(delivery, topic, error) => {
+            error!(position = %delivery, %topic, %error, "a write failed; the record's key waits while it is sent again");
+        }
+        Notice::CommitFailed(error) if error.kind == CommitErrorKind::Rebalancing => {
+            debug!(error = %error.text, "a commit met a rebalance");
+        }
+        Notice::CommitFailed(error) => warn!(error = %error.text, "a commit failed"),
+        Notice::FetchFailed(source, error) => error!(partition = %source, %error, "a fetch failed; trying again"),
+        Notice::OffsetsLost(source, lost) => {
+            let (first, last) = (lost.start, lost.end - 1);
+            error!(partition = %source, "offsets {first} to {last} were deleted before they were read, and are lost; resuming at {}", lost.end);
+        }
+        Notice::Rewound(source, offset) => {
+            error!(partition = %source, "the partition was truncated or recreated; reading it again from offset {offset}");
+        }
+        Notice::MapUnusable(source, cause) => {
+            warn!(partition = %source, "replaying from the committed offset, and ignoring its metadata: {cause}");
+        }
+        Notice::MapTruncated(source, offset) => {
+            warn!(partition = %source, "the progress map is full, so a take-over now would replay from offset {offset}");
+        }
+        Notice::Uncommitted(source) => {
+            warn!(partition = %source, "gave the partition up with progress uncommitted; some records may run again");
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! What is checked before joining the group, so that a mistake is an error at once and not a hang later.
+
+use std::time::{Duration, Instant};
+
+use resurge_core::engine::PartitionId;
+use resurge_core::plan::Plan;
+use resurge_core::topics::{self, Flaw, Needed, TopicFacts};
+use resurge_kafka::{self as kafka, Admin, ErrorKind, Lookup, Wake};
+
+use crate::{Config, Error};
+
+const CONNECT_LIMIT: Duration = Duration::from_secs(10);
+
+/// How long a topic that was just created may take to show on every broker.
+const PROPAGATION_LIMIT: Duration = Duration::from_secs(3);
+
+/// Larger batches gain no speed.
+const BATCH_BYTES_MAX: u64 = 512 * 1024;
+
+pub(super) struct Started {
+    pub kafka: kafka::Config,
+    pub consumer: kafka::Consumer,
+    pub sources: Vec<TopicFacts>,
+    pub dead_letter_topics: Vec<Needed>,
+    /// A batch above a topic's limit fails whole, though each of its records would fit.
+    pub batch_bytes: u64,
+}
+
+/// Blocks until Kafka is known to be usable.
+pub(super) fn start(config: &Config, plan: &Plan, wake: Wake) -> Result<Started, Error> {
+    let refused = |error| config.explain_properties(plan, error);
+    let kafka = kafka::Config::new(&plan.settings).map_err(refused)?;
+    let consumer = kafka::Consumer::new(&kafka, &plan.settings.topics, wake).map_err(refused)?;
+    let lookup = consumer.lookup();
+    lookup.connect(CONNECT_LIMIT).map_err(|error| unreachable(&plan.settings.brokers, &error))?;
+
+    let admin = Admin::new(&kafka).map_err(refused)?;
+    let source = |name: &String| match inspect(&lookup, &admin, name, PROPAGATION_LIMIT) {
+        Err(error) if error.kind == ErrorKind::UnknownTopic => {
+            Err(Error::Topic(format!("the topic {name} does not exist; check `topics`, or create it")))
+        }
+        other => other.map_err(|error| unusable(name, "Read", &error)),
+    };
+    let sources = plan.settings.topics.iter().map(source).collect::<Result<Vec<_>, _>>()?;
+    if let Err(kafka::Error { kind: ErrorKind::Denied, .. }) = lookup.commits(&[PartitionId { topic: 0, partition: 0 }])
+    {
+        let group = &plan.settings.group;
+        return Err(Error::Connect(format!(
+            "the brokers deny access to the group {group}; grant this user Read on it"
+        )));
+    }
+
+    let dead_letter_topics = topics::needed(plan, &sources);
+    let mut batch_bytes = BATCH_BYTES_MAX;
+    for needed in &dead_letter_topics {
+        let facts = provide(&lookup, &admin, needed, plan.settings.create_topics)?;
+        batch_bytes = batch_bytes.min(facts.message_bytes().map_or(u64::MAX, |limit| limit / 2).max(1));
+        match needed.check(&facts) {
+            Some(Flaw::Unsafe(message)) => return Err(Error::Topic(message)),
+            Some(Flaw::Tight(message)) => tracing::warn!("{message}"),
+            None => {}
+        }
+    }
+    Ok(Started { kafka, consumer, sources, dead_letter_topics, batch_bytes })
+}
+
+fn unreachable(brokers: &str, error: &kafka::Error) -> Error {
+    let (what, remedy) = match error.kind {
+        ErrorKind::Authentication => {
+            ("refused our credentials", "sasl.username, sasl.password and sasl.mechanism under [kafka]")
+        }
+        ErrorKind::Tls => ("failed the TLS handshake", "ssl.ca.location and security.protocol under [kafka]"),
+        _ => ("can't be reached", "`brokers`, that Kafka is running, and security.protocol under [kafka]"),
+    };
+    Error::Connect(format!("Kafka at {brokers} {what}: {error}; check {remedy}"))
+}
+
+fn unusable(topic: &str, permission: &str, error: &kafka::Error) -> Error {
+    Error::Topic(match error.kind {
+        ErrorKind::Denied => {
+            format!("the brokers deny access to the topic {topic}; grant this user {permission} on it")
+        }
+        _ => format!(
+            "the topic {topic} can't be checked: {error}; check that each broker's advertised address is reachable"
+        ),
+    })
+}
+
+/// A topic's facts, waiting up to `patience` for it to appear.
+fn inspect(lookup: &Lookup, admin: &Admin, topic: &str, patience: Duration) -> Result<TopicFacts, kafka::Error> {
+    let start = Instant::now();
+    loop {
+        match lookup.describe(topic) {
+            Err(error) if error.kind == ErrorKind::UnknownTopic && start.elapsed() < patience => {
+                std::thread::sleep(Duration::from_millis(50));
+            }
+            found => {
+                return Ok(TopicFacts { config: found.clone().and_then(|_| admin.topic_config(topic))?, ..found? });
+            }
+        }
+    }
+}
+
+fn provide(lookup: &Lookup, admin: &Admin, needed: &Needed, may_create: bool) -> Result<TopicFacts, Error> {
+    let name = &needed.name;
+    let by_hand = || {
+        let config: Vec<_> = needed.config().iter().map(|(name, value)| format!("{name}={value}")).collect();
+        format!("create it with {} partitions and {}", needed.partitions, config.join(", "))
+    };
+    let found = match inspect(lookup, admin, name, Duration::ZERO) {
+        Err(error) if error.kind == ErrorKind::UnknownTopic => {
+            if !may_create {
+                let message =
+                    format!("the dead-letter topic {name} does not exist, and create_topics is false; {}", by_hand());
+                return Err(Error::Topic(message));
+            }
+            create(admin, needed).map_err(|error| {
+                Error::Topic(format!(
+                    "the dead-letter topic {name} can't be created: {error}; grant this user Create on it, or {}",
+                    by_hand()
+                ))
+            })?;
+            inspect(lookup, admin, name, 4 * PROPAGATION_LIMIT)
+        }
+        found => found,
+    };
+    found.map_err(|error| unusable(name, "Write", &error))
+}
+
+pub(super) fn create(admin: &Admin, needed: &Needed) -> Result<(), kafka::Error> {
+    if admin.create(needed)? {
+        tracing::info!(topic = %needed.name, partitions = needed.partitions, "created the dead-letter topic");
+    }
+    Ok(())
+}

@@ -1,0 +1,24 @@
+//! Runs real Apache Kafka, and the Java tools, for the tests and benchmarks.
+
+mod cluster;
+pub mod java;
+pub mod process;
+
+use std::path::{Path, PathBuf};
+
+pub use cluster::{Cluster, Options, PASSWORD, USER};
+
+/// The root of the checkout.
+pub fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("this crate is inside the workspace")
+}
+
+/// Where jars, broker data and logs are kept.
+pub fn work_dir() -> PathBuf {
+    root().join("target/testbed")
+}
+
+/// The cluster that `cargo xtask test` starts.
+pub fn test_cluster_dir() -> PathBuf {
+    work_dir().join("test")
+}
