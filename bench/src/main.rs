@@ -1,2 +1,81 @@
-//! x
-fn main() {}
+//! `cargo xtask bench`: resurge and its peers in turn, against one real broker. `docs/benchmarks.md` has the method.
+
+mod bare;
+mod binary;
+mod data;
+mod library;
+mod report;
+mod run;
+mod server;
+mod spring;
+mod workloads;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use testbed::{Cluster, Options};
+
+use data::Shape;
+use run::Job;
+use workloads::Workload;
+
+/// The binary's allocator, for the library's runs and the bare loops alike.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+const PORT: u16 = 19192;
+
+/// Run the benchmarks beside their peers
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask bench", args_conflicts_with_subcommands = true)]
+struct Arguments {
+    /// The workloads to run [default: all]
+    workloads: Vec<Workload>,
+    /// Print one JSON object for each ratio
+    #[arg(long)]
+    json: bool,
+    /// How many rounds to take the median of
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+    #[command(flatten)]
+    shape: Shape,
+    #[command(subcommand)]
+    part: Option<Part>,
+}
+
+/// The parts that run in processes of their own, so that each has its own CPU time and peak memory.
+#[derive(Subcommand)]
+enum Part {
+    #[command(hide = true)]
+    Library(Job),
+    #[command(hide = true)]
+    Bare(Job),
+    #[command(hide = true)]
+    Server,
+}
+
+struct Broker(Cluster);
+
+impl Drop for Broker {
+    fn drop(&mut self) {
+        self.0.stop();
+    }
+}
+
+fn main() -> Result<()> {
+    let Arguments { workloads, json, rounds, shape, part } = Arguments::parse();
+    match part {
+        Some(Part::Library(job)) => return library::run(&job)?.print(),
+        Some(Part::Bare(job)) => return bare::run(&job)?.print(),
+        Some(Part::Server) => return server::serve(),
+        None => {}
+    }
+    let options = Options { optimized: true, ..Options::single(PORT) };
+    let broker = Broker(Cluster::start(&testbed::work_dir().join("bench"), &options)?);
+    let all = <Workload as clap::ValueEnum>::value_variants();
+    for workload in if workloads.is_empty() { all } else { &workloads } {
+        for case in workload.cases(&shape) {
+            case.measure(&broker.0.brokers(), &shape, rounds)?.print(json);
+        }
+    }
+    Ok(())
+}

@@ -15,7 +15,10 @@ enum Task {
     Kafka(Kafka),
     /// Set up Kafka and run the tests
     Test {
-        /// Arguments for `cargo test`, such as part of a test's name
+        /// Leave Kafka running, so that plain `cargo test` works until the next `cargo xtask test`
+        #[arg(long)]
+        keep: bool,
+        /// Arguments for the test programs, such as parts of tests' names
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
@@ -48,7 +51,7 @@ const TEST_PORT: u16 = 19092;
 fn main() -> Result<()> {
     match Task::parse() {
         Task::Kafka(task) => kafka(task),
-        Task::Test { arguments } => test(&arguments),
+        Task::Test { keep, arguments } => test(keep, &arguments),
         Task::Bench { arguments } => bench(&arguments),
     }
 }
@@ -88,11 +91,11 @@ fn cargo(arguments: &[&str]) -> Command {
 
 fn run(command: &mut Command) -> Result<()> {
     let status = command.status()?;
-    ensure!(status.success(), "{command:?} failed ({status})");
+    ensure!(status.success(), "cargo failed ({status})");
     Ok(())
 }
 
-fn test(arguments: &[String]) -> Result<()> {
+fn test(keep: bool, arguments: &[String]) -> Result<()> {
     // The example handlers are tested too.
     for program in ["python3", "node"] {
         output(Command::new(program).arg("--version"))?;
@@ -101,13 +104,15 @@ fn test(arguments: &[String]) -> Result<()> {
     run(&mut cargo(&["test", "--workspace", "--no-run"]))?;
     let cluster =
         Cluster::start(&testbed::test_cluster_dir(), &Options { secure: true, ..Options::single(TEST_PORT) })?;
-    let mut tests = cargo(&["test", "--workspace", "--no-fail-fast"]);
+    let mut tests = cargo(&["test", "--workspace", "--no-fail-fast", "--"]);
     // Most tests wait far more than they compute.
     if std::env::var_os("RUST_TEST_THREADS").is_none() {
         tests.env("RUST_TEST_THREADS", "4");
     }
     let result = run(tests.args(arguments));
-    cluster.stop();
+    if !keep {
+        cluster.stop();
+    }
     result
 }
 

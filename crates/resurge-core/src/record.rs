@@ -231,7 +231,7 @@ mod tests {
     fn idempotency_keys_are_stable_and_tell_groups_and_recreated_topics_apart() {
         let record = Fetched { offset: 42, timestamp: 1000, payload: Payload::new(None, None, &Headers::default()) };
         let key = |group, topic_id| Source::new(group, "orders".into(), topic_id, 3).idempotency_key(&record);
-        assert_eq!(key("billing", 1), "GOLDEN-3-42-1000");
+        assert_eq!(key("billing", 1), "c879f81a973f32a0-3-42-1000");
         assert_ne!(key("billing", 1), key("email", 1));
         assert_ne!(key("billing", 1), key("billing", 2));
     }

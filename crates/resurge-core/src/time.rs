@@ -65,8 +65,8 @@ impl fmt::Display for Human {
         };
         f.pad(&match seconds {
             _ if millis < 1000 => format!("{millis}ms"),
-            ..60 => format!("{}s", ((millis + 50) / 100) as f64 / 10.0),
-            60..3600 => pair(seconds / 60, "m", seconds % 60, "s"),
+            _ if millis < 59_950 => format!("{}s", ((millis + 50) / 100) as f64 / 10.0),
+            ..3600 => pair(seconds / 60, "m", seconds % 60, "s"),
             3600..86_400 => pair(seconds / 3600, "h", seconds / 60 % 60, "m"),
             _ => pair(seconds / 86_400, "d", seconds / 3600 % 24, "h"),
         })

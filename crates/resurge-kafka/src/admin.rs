@@ -14,9 +14,10 @@ use crate::{Config, Error};
 /// A client for the few moments in which topics are checked. Every method blocks, for a limited time.
 pub struct Admin(AdminClient<DefaultClientContext>);
 
+const TIMEOUT: Duration = Duration::from_secs(15);
+
 fn options() -> AdminOptions {
-    let limit = Some(Duration::from_secs(15));
-    AdminOptions::new().request_timeout(limit).operation_timeout(limit)
+    AdminOptions::new().request_timeout(Some(TIMEOUT)).operation_timeout(Some(TIMEOUT))
 }
 
 impl Admin {
@@ -25,8 +26,14 @@ impl Admin {
         Ok(Self(config.admin().create()?))
     }
 
+    /// An admin request alone would sit for a second before the client connects.
+    fn connect(&self, topic: &str) -> Result<(), Error> {
+        Ok(self.0.inner().fetch_metadata(Some(topic), TIMEOUT).map(drop)?)
+    }
+
     /// A topic's settings. They are empty where the broker doesn't give them, as when we may not read them.
     pub fn topic_config(&self, topic: &str) -> Result<BTreeMap<String, String>, Error> {
+        self.connect(topic)?;
         let resources = match block_on(self.0.describe_configs([&ResourceSpecifier::Topic(topic)], &options())) {
             Err(error) if error.rdkafka_error_code() == Some(Code::UnsupportedFeature) => Vec::new(),
             Err(rdkafka::error::KafkaError::AdminOp(Code::UnsupportedFeature)) => Vec::new(),
@@ -38,6 +45,7 @@ impl Admin {
 
     /// Creates the topic, and returns whether we did so and not another member.
     pub fn create(&self, topic: &Needed) -> Result<bool, Error> {
+        self.connect(&topic.name)?;
         let config = topic.config();
         let new = NewTopic::new(&topic.name, topic.partitions as i32, TopicReplication::Fixed(topic.replicas as i32));
         let new = config.iter().fold(new, |new, (name, value)| new.set(name, value));

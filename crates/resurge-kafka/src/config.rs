@@ -36,7 +36,7 @@ impl Config {
         }
         config.set("bootstrap.servers", &self.settings.brokers);
         let debugs = self.settings.kafka.contains_key("debug");
-        config.set_log_level(if debugs { RDKafkaLogLevel::Debug } else { RDKafkaLogLevel::Warning });
+        config.set_log_level(if debugs { RDKafkaLogLevel::Debug } else { RDKafkaLogLevel::Notice });
         config
     }
 

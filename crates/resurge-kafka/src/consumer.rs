@@ -197,6 +197,9 @@ impl Consumer {
     /// Fetches these partitions from these offsets, whether or not they were paused.
     pub fn resume(&self, positions: impl IntoIterator<Item = (PartitionId, Option<i64>)>) -> Result<(), Error> {
         let (client, list) = (self.shared.client.native_ptr(), self.shared.list(positions));
+        if list.iter().next().is_none() {
+            return Ok(());
+        }
         // SAFETY: the client and the list are live, and the error is ours.
         unsafe {
             sys::rd_kafka_resume_partitions(client, list.ptr());

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use rdkafka::ClientConfig;
-use rdkafka::mocking::MockCluster;
-use rdkafka::producer::{BaseProducer, BaseRecord, DefaultProducerContext, Producer};
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
+use rdkafka_sys as sys;
 
 use crate::Error;
 
@@ -12,24 +12,29 @@ use crate::Error;
 ///
 /// It keeps 5 MiB per partition and differs from Kafka in ways that matter, so it is for showing, not for testing.
 pub struct EmbeddedBroker {
+    /// It owns the cluster.
     producer: BaseProducer,
-    cluster: MockCluster<'static, DefaultProducerContext>,
+    brokers: String,
 }
 
 impl EmbeddedBroker {
     /// Starts it, with these topics of one partition each. It can't create others later.
     pub fn start(topics: &[&str]) -> Result<Self, Error> {
-        let cluster = MockCluster::new(1)?;
+        let producer: BaseProducer = ClientConfig::new().set("test.mock.num.brokers", "1").create()?;
+        let cluster = producer.client().mock_cluster().expect("the property made one");
         topics.iter().try_for_each(|topic| cluster.create_topic(topic, 1, 1))?;
-        Ok(Self {
-            producer: ClientConfig::new().set("bootstrap.servers", cluster.bootstrap_servers()).create()?,
-            cluster,
-        })
+        // SAFETY: the client is live, and owns the cluster. Questions about topics go to the controller.
+        unsafe {
+            sys::rd_kafka_mock_set_controller_id(sys::rd_kafka_handle_mock_cluster(producer.client().native_ptr()), 1)
+        };
+        let brokers = cluster.bootstrap_servers();
+        drop(cluster);
+        Ok(Self { producer, brokers })
     }
 
     /// Its address.
-    pub fn brokers(&self) -> String {
-        self.cluster.bootstrap_servers()
+    pub fn brokers(&self) -> &str {
+        &self.brokers
     }
 
     /// Writes keys and values to `topic`, and waits until they are stored.

@@ -22,13 +22,12 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Lookup(pub(crate) Arc<Shared>);
 
 impl Lookup {
-    /// Waits until a broker answers, and otherwise gives the most telling error. Call it before joining.
-    pub fn connect(&self, limit: Duration) -> Result<(), Error> {
+    /// Waits until a broker answers about `topic`, and otherwise gives the most telling error. Call it before joining.
+    pub fn connect(&self, topic: &str, limit: Duration) -> Result<(), Error> {
         let start = Instant::now();
         let mut cause = Error::new(Code::RD_KAFKA_RESP_ERR__TIMED_OUT, Some("no broker answered".to_owned()));
         while start.elapsed() < limit {
-            // SAFETY: the client is live. The controller's id comes with the first metadata.
-            if unsafe { sys::rd_kafka_controllerid(self.0.client.native_ptr(), 200) } >= 0 {
+            if self.0.client.fetch_metadata(Some(topic), Duration::from_millis(500)).is_ok() {
                 return Ok(());
             }
             while let Some(event) = self.0.events.poll(Duration::from_millis(10)) {

@@ -110,6 +110,8 @@ impl Queue {
         let wake: &Wake = self.wake.insert(Box::new(wake));
         // SAFETY: the queue is live; see `call` for the pointer.
         unsafe { sys::rd_kafka_queue_cb_event_enable(raw, Some(call), ptr::from_ref(wake).cast_mut().cast()) };
+        // librdkafka calls only when an empty queue gets something, and this one may have got it already.
+        wake();
         self
     }
 

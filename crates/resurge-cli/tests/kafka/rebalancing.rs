@@ -59,9 +59,10 @@ fn slow_calls_timeouts_and_long_waits_do_not_cost_the_membership() {
 #[test]
 fn under_churn_and_delayed_commits_offsets_never_fall_and_nothing_repeats() {
     let broker = OwnCluster::start(1, true);
-    let proxy = Proxy::start(&broker, millis(600));
-    let eager = format!("{SHORT_SESSION}\n'partition.assignment.strategy' = 'range'");
-    for protocol in [SHORT_SESSION, KIP_848, &eager] {
+    let proxy = Proxy::start(&broker, millis(400));
+    let classic = "[kafka]\n'heartbeat.interval.ms' = 200";
+    let eager = format!("{classic}\n'partition.assignment.strategy' = 'range'");
+    for protocol in [classic, KIP_848, &eager] {
         let (topic, hurry) = (Topic::on(&broker.cluster, 6, &[]), Gate::default());
         topic.produce((0..12_000).map(|number| number % 101));
         let is_hurried = hurry.clone();
@@ -71,17 +72,18 @@ fn under_churn_and_delayed_commits_offsets_never_fall_and_nothing_repeats() {
         });
         let settings = format!("concurrency = 16\n[retry]\n{QUICK}\n{protocol}");
         let join = |number| topic.run_at(&proxy.address, &settings, &format!("url = '{}{number}'", server.url));
-        let mut members = VecDeque::from([join(0)]);
+        let (mut members, mut stopped) = (VecDeque::from([join(0)]), Vec::new());
         for number in 1..6 {
             members.push_back(join(number));
             eventually("the new member works", || server.calls().iter().any(|call| call.uri == format!("/{number}")));
             if members.len() > 2 {
-                members.pop_front().unwrap().stop();
+                members.front_mut().unwrap().stop();
+                stopped.extend(members.pop_front());
             }
         }
         hurry.open();
         assert!(topic.assert_no_loss(0, || server.handled()).is_empty());
-        assert_eq!(server.handled().len(), 12_000);
+        assert_eq!(server.handled().len(), 12_000, "{protocol}");
         assert_one_owner_at_a_time_and_key_order(&server.calls());
         assert_commits_never_fall(&topic);
     }

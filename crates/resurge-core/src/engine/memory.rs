@@ -1,8 +1,8 @@
 //! The memory budget, and each partition's part in it.
 //!
-//! Half of the budget is for fetched records and an eighth for writes; the rest is left to the Kafka client and the
-//! allocator. Of the records' half, one half goes to whoever comes first and the other is divided evenly, so that a
-//! stuck partition can't starve the rest.
+//! A third of the budget is for fetched records and a twelfth for writes; the Kafka client and the allocator were
+//! measured to need the rest. Half of the records' part goes to whoever comes first and half is divided evenly, so
+//! that a stuck partition can't starve the others.
 
 use crate::record::Payload;
 
@@ -28,7 +28,7 @@ pub(super) fn cost(payload: &Payload) -> usize {
 
 impl Memory {
     pub fn new(budget: u64) -> Self {
-        Self { record_limit: usize::try_from(budget / 2).unwrap_or(usize::MAX / 2), share: 0, records: 0, writes: 0 }
+        Self { record_limit: usize::try_from(budget / 3).unwrap_or(usize::MAX / 2), share: 0, records: 0, writes: 0 }
     }
 
     pub fn divide_among(&mut self, partitions: usize) {

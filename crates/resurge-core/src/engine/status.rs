@@ -173,7 +173,9 @@ impl Engine {
             }
             (Phase::Held, Some(Standing::GivenUp { reason, .. }), _) => format!("it is {reason}, and give_up is hold"),
             (Phase::Held, ..) => "it stopped the consumer".to_owned(),
-            (Phase::Running, ..) if elapsed >= SLOW => format!("its call has run for {}", Human(elapsed)),
+            (Phase::Running, ..) if elapsed >= SLOW || entry.trouble.is_some() => {
+                format!("its call has run for {}", Human(elapsed))
+            }
             (Phase::Writing(_), ..) if elapsed >= SLOW => format!("its write is unconfirmed after {}", Human(elapsed)),
             _ => return None,
         };

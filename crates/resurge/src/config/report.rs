@@ -96,19 +96,18 @@ impl Source {
         let value_start = line.find('=').filter(|&equals| equals < 48).map(|equals| equals + 1);
 
         let lower = line.to_ascii_lowercase();
-        let is_header = table.contains("headers") || lower.contains("headers") || lower.contains("authorization");
-        let is_secret = is_header
-            || is_secret_name(line)
-            || lower.contains("webhook")
-            || (table.contains("kafka") && value_start.is_none());
+        let is_sensitive =
+            |text: &str| ["headers", "authorization", "webhook", "sasl"].iter().any(|word| text.contains(word));
+        let is_table = line.trim_start().starts_with('[');
         let mut masked = Vec::new();
-        if let Some(scheme_end) =
-            line.find("://").filter(|_| !is_header && !lower.contains("webhook") && !table.contains("kafka"))
-        {
-            masked.extend(line.rfind('@').map(|at| scheme_end + 3..at));
+        if value_start.is_some_and(|start| lower[..start].contains("url")) && !is_sensitive(&lower) {
+            masked.extend(line.rfind('@').map(|at| line.find("://").map_or(0, |scheme_end| scheme_end + 3)..at));
             masked.extend(line.find('?').map(|query| query + 1..line.len()));
-        } else if is_secret && !line.trim_start().starts_with('[') {
+        } else if !is_table && (is_sensitive(&lower) || is_sensitive(table) || is_secret_name(line)) {
             masked.push(value_start.unwrap_or(0)..line.len());
+        } else if !is_table && value_start.is_none() && table.contains("kafka") {
+            // Perhaps a line of a PEM key.
+            masked.push(0..line.len());
         }
         let show = |(index, character): (usize, char)| match masked.iter().any(|range| range.contains(&index)) {
             true if !matches!(character, ' ' | '"') => "*".repeat(character.len_utf8()),

@@ -32,7 +32,7 @@ pub(super) fn start(config: &Config, plan: &Plan, wake: Wake) -> Result<Started,
     let kafka = kafka::Config::new(&plan.settings).map_err(refused)?;
     let consumer = kafka::Consumer::new(&kafka, &plan.settings.topics, wake).map_err(refused)?;
     let lookup = consumer.lookup();
-    lookup.connect(CONNECT_LIMIT).map_err(|error| unreachable(&plan.settings.brokers, &error))?;
+    lookup.connect(&plan.topics[0].name, CONNECT_LIMIT).map_err(|error| unreachable(&plan.settings.brokers, &error))?;
 
     let admin = Admin::new(&kafka).map_err(refused)?;
     let source = |name: &String| match inspect(&lookup, &admin, name, PROPAGATION_LIMIT) {

@@ -100,7 +100,11 @@ impl Drop for Member {
         self.child.wait().ok();
         if std::thread::panicking() {
             let log = self.log();
-            let lines: Vec<_> = log.lines().map(|line| &line[..line.floor_char_boundary(300)]).collect();
+            let lines: Vec<_> = log
+                .lines()
+                .filter(|line| !line.contains("INFO re"))
+                .map(|line| &line[..line.floor_char_boundary(300)])
+                .collect();
             eprintln!(
                 "--- the end of member {}'s log:\n{}",
                 self.pid(),

@@ -14,7 +14,7 @@ pub use server::*;
 pub static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| tokio::runtime::Runtime::new().unwrap());
 
 /// Long enough for a loaded machine. A test that passes never waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Quick retries, for a `[retry]` table.
 pub const QUICK: &str = "initial = '20ms'\nmax = '100ms'";

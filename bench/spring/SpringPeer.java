@@ -1,0 +1,175 @@
+import com.sun.management.OperatingSystemMXBean;
+import java.lang.management.ManagementFactory;
+import java.nio.ByteBuffer;
+import java.nio.file.Files;
+import java.nio.file.Path;
+import java.util.HashMap;
+import java.util.List;
+import java.util.Locale;
+import java.util.Map;
+import java.util.UUID;
+import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.CountDownLatch;
+import java.util.concurrent.Executors;
+import java.util.concurrent.ScheduledExecutorService;
+import java.util.concurrent.TimeUnit;
+import java.util.concurrent.atomic.AtomicLong;
+import org.apache.kafka.clients.consumer.ConsumerRecord;
+import org.apache.kafka.common.serialization.ByteArrayDeserializer;
+import org.apache.kafka.common.serialization.ByteArraySerializer;
+import org.springframework.kafka.KafkaException;
+import org.springframework.kafka.core.DefaultKafkaConsumerFactory;
+import org.springframework.kafka.core.DefaultKafkaProducerFactory;
+import org.springframework.kafka.core.KafkaTemplate;
+import org.springframework.kafka.listener.BackOffHandler;
+import org.springframework.kafka.listener.BatchMessageListener;
+import org.springframework.kafka.listener.ConcurrentMessageListenerContainer;
+import org.springframework.kafka.listener.ContainerProperties;
+import org.springframework.kafka.listener.DeadLetterPublishingRecoverer;
+import org.springframework.kafka.listener.DefaultErrorHandler;
+import org.springframework.kafka.listener.MessageListener;
+import org.springframework.util.backoff.FixedBackOff;
+
+/**
+ * Spring Kafka on one workload: a warm-up, then one measured run, printed as JSON, for each number of consumers.
+ *
+ * <p>Arguments: workload, brokers, topic, records, concurrency, and the numbers of consumers with commas.
+ */
+public final class SpringPeer {
+    private static final OperatingSystemMXBean SYSTEM =
+            (OperatingSystemMXBean) ManagementFactory.getOperatingSystemMXBean();
+
+    private SpringPeer() {}
+
+    /** Times a run from its first record to its last, so that joining the group doesn't count. */
+    private static final class Meter {
+        final long records;
+        final AtomicLong ended = new AtomicLong();
+        final CountDownLatch done = new CountDownLatch(1);
+        volatile long nanos;
+        volatile long cpuNanos;
+
+        Meter(long records) {
+            this.records = records;
+        }
+
+        void count() {
+            long count = ended.incrementAndGet();
+            if (count == 1 || count == records) {
+                nanos = System.nanoTime() - nanos;
+                cpuNanos = SYSTEM.getProcessCpuTime() - cpuNanos;
+            }
+            if (count == records) {
+                done.countDown();
+            }
+        }
+    }
+
+    private record Job(String workload, String brokers, String topic, long records, int concurrency) {}
+
+    public static void main(String[] arguments) throws Exception {
+        Job job = new Job(arguments[0], arguments[1], arguments[2], Long.parseLong(arguments[3]),
+                Integer.parseInt(arguments[4]));
+        String[] candidates = arguments[5].split(",");
+        for (long start = System.nanoTime(); System.nanoTime() - start < TimeUnit.SECONDS.toNanos(6); ) {
+            run(job, Integer.parseInt(candidates[0]));
+        }
+        for (String consumers : candidates) {
+            Meter meter = run(job, Integer.parseInt(consumers));
+            System.out.printf(Locale.ROOT,
+                    "{\"setting\":\"%s consumers\",\"records\":%d,\"seconds\":%f,\"cpu_seconds\":%f,\"peak_bytes\":%d}%n",
+                    consumers, job.records, meter.nanos / 1e9, meter.cpuNanos / 1e9, peakBytes());
+        }
+        System.exit(0);
+    }
+
+    private static Meter run(Job job, int consumers) throws InterruptedException {
+        Meter meter = new Meter(job.records);
+        Map<String, Object> config = new HashMap<>();
+        config.put("bootstrap.servers", job.brokers);
+        config.put("auto.offset.reset", "earliest");
+        config.put("isolation.level", "read_committed");
+        config.put("group.protocol", "consumer");
+        config.put("receive.buffer.bytes", -1);
+        config.put("fetch.max.bytes", 4 << 20);
+        config.put("fetch.max.wait.ms", 100);
+        config.put("max.poll.records", switch (job.workload) {
+            case "io" -> job.concurrency / consumers;
+            case "storm" -> 100;
+            default -> 10_000;
+        });
+        ContainerProperties properties = new ContainerProperties(job.topic);
+        properties.setGroupId("spring-" + UUID.randomUUID());
+        properties.setSyncCommits(false);
+        properties.setMicrometerEnabled(false);
+        ScheduledExecutorService timer = Executors.newSingleThreadScheduledExecutor();
+        properties.setMessageListener(switch (job.workload) {
+            case "clean" -> (MessageListener<byte[], byte[]>) record -> meter.count();
+            case "io" -> (BatchMessageListener<byte[], byte[]>) records -> fanOutByKey(records, timer, meter);
+            case "storm" -> (MessageListener<byte[], byte[]>) record -> {
+                throw new IllegalArgumentException("the record is invalid");
+            };
+            default -> throw new IllegalArgumentException(job.workload);
+        });
+        var factory = new DefaultKafkaConsumerFactory<>(config, new ByteArrayDeserializer(), new ByteArrayDeserializer());
+        var container = new ConcurrentMessageListenerContainer<>(factory, properties);
+        container.setConcurrency(consumers);
+        var producers = new DefaultKafkaProducerFactory<>(Map.of("bootstrap.servers", job.brokers, "linger.ms", 0),
+                new ByteArraySerializer(), new ByteArraySerializer());
+        container.setCommonErrorHandler(deadLettering(new KafkaTemplate<>(producers), meter));
+
+        // Paused until every consumer has its share, so that no rebalance falls into the measured time.
+        container.pause();
+        container.start();
+        while (container.getContainers().stream().anyMatch(child -> child.getAssignedPartitions() == null
+                || child.getAssignedPartitions().isEmpty())) {
+            Thread.sleep(20);
+        }
+        Thread.sleep(1500);
+        container.resume();
+        if (!meter.done.await(20, TimeUnit.MINUTES)) {
+            throw new IllegalStateException("only " + meter.ended + " records ended");
+        }
+        container.stop();
+        producers.destroy();
+        timer.shutdown();
+        return meter;
+    }
+
+    /** Spring's way to slow calls in key order: a poll's keys run side by side, and the listener waits for all. */
+    private static void fanOutByKey(List<ConsumerRecord<byte[], byte[]>> records, ScheduledExecutorService timer, Meter meter) {
+        Map<ByteBuffer, CompletableFuture<Void>> lanes = new HashMap<>(2 * records.size());
+        for (ConsumerRecord<byte[], byte[]> record : records) {
+            lanes.compute(ByteBuffer.wrap(record.key()),
+                    (key, earlier) -> earlier == null ? call(timer, meter) : earlier.thenCompose(done -> call(timer, meter)));
+        }
+        CompletableFuture.allOf(lanes.values().toArray(CompletableFuture<?>[]::new)).join();
+    }
+
+    private static CompletableFuture<Void> call(ScheduledExecutorService timer, Meter meter) {
+        CompletableFuture<Void> answer = new CompletableFuture<>();
+        timer.schedule(() -> {
+            meter.count();
+            answer.complete(null);
+        }, 10, TimeUnit.MILLISECONDS);
+        return answer;
+    }
+
+    private static DefaultErrorHandler deadLettering(KafkaTemplate<byte[], byte[]> template, Meter meter) {
+        DeadLetterPublishingRecoverer recoverer = new DeadLetterPublishingRecoverer(template);
+        recoverer.setVerifyPartition(false);
+        recoverer.excludeHeader(DeadLetterPublishingRecoverer.HeaderNames.HeadersToAdd.EX_STACKTRACE);
+        DefaultErrorHandler handler = new DefaultErrorHandler((record, error) -> {
+            recoverer.accept(record, error);
+            meter.count();
+        }, new FixedBackOff(0, 0), new BackOffHandler() {});
+        handler.setSeekAfterError(false);
+        handler.setLogLevel(KafkaException.Level.TRACE);
+        return handler;
+    }
+
+    private static long peakBytes() throws java.io.IOException {
+        return Files.readAllLines(Path.of("/proc/self/status")).stream().filter(line -> line.startsWith("VmHWM"))
+                .mapToLong(line -> 1024 * Long.parseLong(line.replaceAll("\\D", ""))).findFirst().orElse(0);
+    }
+}

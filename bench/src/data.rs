@@ -1,0 +1,124 @@
+//! The topics that the contestants read.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, ensure};
+use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use rdkafka::client::DefaultClientContext;
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
+use rdkafka::{ClientConfig, TopicPartitionList};
+
+use crate::run::Job;
+
+/// Few enough that keys repeat within a fetch, since distinct keys make ordering free.
+const KEYS: usize = 100_000;
+
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "The records")]
+pub struct Shape {
+    /// Bytes in a value [default: 100; for clean also 1024 and 102400]
+    #[arg(long)]
+    pub size: Option<usize>,
+    /// Partitions in the topic
+    #[arg(long, default_value_t = 12)]
+    pub partitions: i32,
+    /// Draw the 100,000 keys by Zipf's law rather than uniformly
+    #[arg(long)]
+    pub zipf: bool,
+    /// The producer's compression: none, lz4 or zstd
+    #[arg(long, default_value = "none")]
+    pub codec: String,
+    /// Multiplies the number of records
+    #[arg(long, default_value_t = 1.0)]
+    pub scale: f64,
+}
+
+/// A filled topic and its dead-letter topic, deleted when dropped.
+pub struct Topics {
+    job: Job,
+    partitions: i32,
+    admin: AdminClient<DefaultClientContext>,
+    /// How many records the most frequent key has.
+    pub hottest: u64,
+}
+
+fn client(job: &Job) -> ClientConfig {
+    ClientConfig::new().set("bootstrap.servers", &job.brokers).clone()
+}
+
+impl Topics {
+    pub fn fill(job: &Job, shape: &Shape, size: usize) -> Result<Self> {
+        let mut topics =
+            Self { job: job.clone(), partitions: shape.partitions, admin: client(job).create()?, hottest: 0 };
+        for name in [job.topic.clone(), job.dead_letter_topic()] {
+            let new = NewTopic::new(&name, shape.partitions, TopicReplication::Fixed(1));
+            let created = futures_executor::block_on(topics.admin.create_topics([&new], &AdminOptions::new()))?;
+            created.into_iter().try_for_each(|result| result.map(drop).map_err(|error| anyhow!("{error:?}")))?;
+        }
+        let mut config = client(job);
+        config
+            .set("compression.type", &shape.codec)
+            .set("partitioner", "murmur2_random")
+            .set("enable.idempotence", "true");
+        let producer: BaseProducer =
+            config.set("linger.ms", "20").set("queue.buffering.max.kbytes", "65536").create()?;
+
+        // Random hexadecimal digits, which compress to about half.
+        let mut rng = fastrand::Rng::with_seed(1);
+        let text: Vec<u8> = (0..size + (4 << 20)).map(|_| rng.digit(16) as u8).collect();
+        let mut counts = HashMap::<usize, u64>::new();
+        for _ in 0..job.records {
+            let rank = if shape.zipf { (KEYS as f64).powf(rng.f64()) as usize } else { rng.usize(..KEYS) };
+            *counts.entry(rank).or_default() += 1;
+            let (key, start) = (format!("key-{rank}"), rng.usize(..4 << 20));
+            let mut record = BaseRecord::to(&job.topic).key(&key).payload(&text[start..start + size]);
+            while let Err((error, unsent)) = producer.send(record) {
+                ensure!(error.rdkafka_error_code() == Some(rdkafka::types::RDKafkaErrorCode::QueueFull), error);
+                producer.poll(Duration::from_millis(2));
+                record = unsent;
+            }
+        }
+        producer.flush(TIMEOUT)?;
+        ensure!(topics.count(&job.topic)? == job.records, "the topic wasn't filled");
+        topics.hottest = counts.into_values().max().unwrap_or(0);
+        Ok(topics)
+    }
+
+    fn count(&self, topic: &str) -> Result<u64> {
+        let end = |partition| Ok(self.admin.inner().fetch_watermarks(topic, partition, TIMEOUT)?.1 as u64);
+        (0..self.partitions).map(end).sum()
+    }
+
+    pub fn dead_letters(&self) -> Result<u64> {
+        self.count(&self.job.dead_letter_topic())
+    }
+}
+
+impl Drop for Topics {
+    fn drop(&mut self) {
+        let names = [self.job.topic.as_str(), &self.job.dead_letter_topic()];
+        futures_executor::block_on(self.admin.delete_topics(&names, &AdminOptions::new())).ok();
+    }
+}
+
+/// Every partition of the job's topic.
+pub fn partitions(job: &Job, consumer: &BaseConsumer) -> Result<TopicPartitionList> {
+    let count = consumer.fetch_metadata(Some(&job.topic), TIMEOUT)?.topics()[0].partitions().len();
+    let mut list = TopicPartitionList::new();
+    list.add_partition_range(&job.topic, 0, count as i32 - 1);
+    Ok(list)
+}
+
+/// Checks that `group` has committed every record.
+pub fn check_committed(job: &Job, group: &str) -> Result<()> {
+    let consumer: BaseConsumer = client(job).set("group.id", group).create()?;
+    let commits = consumer.committed_offsets(partitions(job, &consumer)?, TIMEOUT)?;
+    let committed: i64 =
+        commits.elements().iter().filter_map(|it| it.offset().to_raw()).map(|offset| offset.max(0)).sum();
+    ensure!(committed as u64 == job.records, "{committed} of {} records were committed", job.records);
+    Ok(())
+}

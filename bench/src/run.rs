@@ -1,0 +1,91 @@
+//! One run of one contestant: what it is told, and what it reports.
+
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+use crate::workloads::Workload;
+
+#[derive(Clone, clap::Args)]
+pub struct Job {
+    pub workload: Workload,
+    pub brokers: String,
+    pub topic: String,
+    pub records: u64,
+    pub concurrency: usize,
+}
+
+impl Job {
+    pub fn arguments(&self) -> [String; 5] {
+        let workload = self.workload.to_possible_value().expect("none is skipped").get_name().to_owned();
+        [workload, self.brokers.clone(), self.topic.clone(), self.records.to_string(), self.concurrency.to_string()]
+    }
+
+    /// Where Spring puts dead letters, and so where everyone does.
+    pub fn dead_letter_topic(&self) -> String {
+        format!("{}-dlt", self.topic)
+    }
+
+    /// Runs a part of this program in a new process.
+    pub fn run_part(&self, part: &str) -> Result<Vec<Run>> {
+        Run::of(Command::new(std::env::current_exe()?).arg(part).args(self.arguments()))
+    }
+}
+
+#[derive(Clone, Default, Deserialize, Serialize)]
+pub struct Run {
+    #[serde(default)]
+    pub setting: String,
+    pub records: u64,
+    pub seconds: f64,
+    pub cpu_seconds: f64,
+    pub peak_bytes: u64,
+}
+
+impl Run {
+    /// The runs that `command` prints.
+    pub fn of(command: &mut Command) -> Result<Vec<Self>> {
+        let printed = testbed::process::output(command)?;
+        printed.lines().map(|line| serde_json::from_str(line).with_context(|| line.to_owned())).collect()
+    }
+
+    pub fn print(&self) -> Result<()> {
+        println!("{}", serde_json::to_string(self)?);
+        Ok(())
+    }
+
+    pub fn between(start: Mark, end: Mark, records: u64) -> Self {
+        let (seconds, cpu_seconds) = ((end.at - start.at).as_secs_f64(), end.cpu_seconds - start.cpu_seconds);
+        Self { setting: String::new(), records, seconds, cpu_seconds, peak_bytes: end.peak_bytes }
+    }
+}
+
+/// What a process has used by some moment.
+#[derive(Clone, Copy)]
+pub struct Mark {
+    at: Instant,
+    cpu_seconds: f64,
+    peak_bytes: u64,
+}
+
+impl Mark {
+    pub fn own() -> Self {
+        Self::of(std::process::id())
+    }
+
+    pub fn of(pid: u32) -> Self {
+        let at = Instant::now();
+        let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).expect("the benchmarks need Linux");
+        // User and system time, in hundredths of a second.
+        let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
+        let ticks: f64 = fields.skip(11).take(2).filter_map(|ticks| ticks.parse::<f64>().ok()).sum();
+        Self { at, cpu_seconds: ticks / 100.0, peak_bytes: testbed::process::peak_memory(pid).unwrap_or(0) }
+    }
+}
+
+pub fn new_group() -> String {
+    format!("bench-{:08x}", fastrand::u32(..))
+}

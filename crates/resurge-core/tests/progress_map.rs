@@ -1,0 +1,106 @@
+//! The progress map's encoding.
+
+use proptest::prelude::*;
+use resurge_core::policy::History;
+use resurge_core::progress::{Hole, LENGTH_MAX, ProgressMap, Standing, Unusable};
+use resurge_core::time::Time;
+use resurge_core::verdict::Reason;
+
+mod seeded;
+
+const NOW: u64 = 1_798_761_600_000;
+
+fn at(millis: u64) -> Time {
+    Time::from_millis(millis)
+}
+
+fn sample(now: u64) -> ProgressMap {
+    let history = History { attempts: 3, immediates: 2, backoffs: 1, first_failure: at(now - 5000) };
+    let holes = vec![
+        Hole { offset: 1000, failed: Some((history, Standing::Due(at(now + 1500)))) },
+        Hole { offset: 1001, failed: None },
+        Hole { offset: 1200, failed: Some((history, Standing::GivenUp { reason: Reason::Exhausted, rule: Some(2) })) },
+    ];
+    ProgressMap { topic: 0xdead_beef, began: 12, holes, end: 1500 }
+}
+
+/// Groups have this stored, so every later release must read it.
+const VERSION_1: &str = "resurge1:3q2-7wB9I0AAAAAANFnReoAgH1JgAAZAIAAAwAAAF3IBjwAAMgEAAAaQAAAAYNE-SA4";
+
+#[test]
+fn the_golden_sample_of_version_1_is_read_whole() {
+    assert_eq!(sample(NOW).encode(at(NOW)), VERSION_1);
+    assert_eq!(ProgressMap::decode(1000, VERSION_1.as_bytes(), at(NOW)), Ok(sample(NOW)));
+}
+
+#[test]
+fn a_clock_that_is_behind_the_writers_lengthens_no_wait() {
+    let behind = NOW - 3_600_000;
+    assert_eq!(ProgressMap::decode(1000, VERSION_1.as_bytes(), at(behind)), Ok(sample(behind)));
+}
+
+#[test]
+fn a_map_for_another_offset_or_with_any_character_changed_is_refused() {
+    assert_eq!(ProgressMap::decode(999, VERSION_1.as_bytes(), at(NOW)), Err(Unusable::Moved));
+    for position in 0..VERSION_1.len() {
+        for byte in (0..=u8::MAX).filter(|&byte| byte != VERSION_1.as_bytes()[position]) {
+            let mut changed = VERSION_1.as_bytes().to_vec();
+            changed[position] = byte;
+            assert!(ProgressMap::decode(1000, &changed, at(NOW)).is_err());
+        }
+        assert!(ProgressMap::decode(1000, &VERSION_1.as_bytes()[..position], at(NOW)).is_err());
+    }
+}
+
+#[test]
+fn two_thousand_scattered_holes_fit() {
+    let holes = (0..2000).map(|number| Hole { offset: number * 50, failed: None }).collect();
+    assert!(!ProgressMap { topic: 1, began: 0, holes, end: 100_000 }.truncate(LENGTH_MAX));
+}
+
+fn maps() -> impl Strategy<Value = ProgressMap> {
+    let standing = prop_oneof![
+        (0..1_u64 << 33).prop_map(|wait| Standing::Due(at(NOW + wait))),
+        (0..3_usize, prop::option::of(0..1000_usize))
+            .prop_map(|(reason, rule)| Standing::GivenUp { reason: Reason::ALL[reason], rule }),
+    ];
+    let history = (0..=1_000_000_u32, 0..16_u8, any::<u8>(), 0..16_000_000_u64).prop_map(
+        |(attempts, immediates, backoffs, age)| History {
+            attempts,
+            immediates,
+            backoffs,
+            first_failure: at(NOW - age * 1000),
+        },
+    );
+    let distance = || prop_oneof![1..3_i64, 1..1000_i64, 1..1_i64 << 50];
+    let holes = prop::collection::vec((distance(), prop::option::weighted(0.3, (history, standing))), 0..700);
+    (any::<u32>(), any::<u32>(), -1..i64::MAX / 2, holes, distance()).prop_map(
+        |(topic, began, mut offset, holes, last)| {
+            let place = |(distance, failed)| {
+                offset += distance;
+                Hole { offset, failed }
+            };
+            let holes = holes.into_iter().map(place).collect();
+            ProgressMap { topic, began, holes, end: offset + last }
+        },
+    )
+}
+
+proptest! {
+    #![proptest_config(seeded::config())]
+
+    #[test]
+    fn a_map_comes_back_as_it_was_written(map in maps()) {
+        prop_assert_eq!(ProgressMap::decode(map.base(), map.encode(at(NOW)).as_bytes(), at(NOW)), Ok(map));
+    }
+
+    #[test]
+    fn a_truncated_map_fits_and_calls_nothing_finished_that_is_not(map in maps(), length in 128..=LENGTH_MAX) {
+        let mut truncated = map.clone();
+        truncated.truncate(length);
+        prop_assert!(truncated.encode(at(NOW)).len() <= length);
+        prop_assert_eq!(truncated.base(), map.base());
+        prop_assert!(truncated.end <= map.end);
+        prop_assert!(map.holes.iter().filter(|hole| hole.offset < truncated.end).eq(&truncated.holes));
+    }
+}
