@@ -2,7 +2,6 @@
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use resurge::{Consumer, Handler, OrVerdict, Record, Verdict};
@@ -20,7 +19,7 @@ struct Meter {
 }
 
 impl Meter {
-    fn count(&self) {
+    fn count(&self) -> Result<()> {
         let count = self.ended.fetch_add(1, Ordering::Relaxed) + 1;
         if count == 1 {
             self.marks[0].get_or_init(Mark::own);
@@ -28,31 +27,28 @@ impl Meter {
             self.marks[1].get_or_init(Mark::own);
             self.done.notify_one();
         }
+        Ok(())
     }
 }
 
 pub fn run(job: &Job) -> Result<Run> {
     let meter: &Meter = Box::leak(Box::new(Meter { records: job.records, ..Meter::default() }));
-    let after = move |wait: Option<Duration>| async move {
-        if let Some(wait) = wait {
-            tokio::time::sleep(wait).await;
-        }
-        meter.count();
-        anyhow::Ok(())
-    };
     let handler = match job.workload {
         Workload::Storm => {
             Handler::new(async |_: Record| Err::<(), _>("the record is invalid").or_verdict(Verdict::Invalid))
         }
-        Workload::Io => Handler::new(move |_: Record| after(Some(CALL_TIME))),
-        _ => Handler::new(move |_: Record| after(None)),
+        Workload::Io => Handler::new(move |_: Record| async move {
+            tokio::time::sleep(CALL_TIME).await;
+            meter.count()
+        }),
+        _ => Handler::new(move |_: Record| async move { meter.count() }),
     };
     let group = new_group();
     let consumer = Consumer::new(&job.brokers, &group)
         .concurrency(job.concurrency)
         .settings(|settings| settings.dead_letter.topic = Some(job.dead_letter_topic()))
         .topic_handler(&job.topic, handler)
-        .on_dead_letter(|_| meter.count());
+        .on_dead_letter(|_| drop(meter.count()));
     tokio::runtime::Runtime::new()?.block_on(consumer.run_until(meter.done.notified()))?;
     ensure!(meter.ended.load(Ordering::Relaxed) == job.records, "a record was repeated");
     crate::data::check_committed(job, &group)?;

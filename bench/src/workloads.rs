@@ -68,10 +68,7 @@ impl Workload {
             Self::Clean => {
                 let clean = |size| {
                     let lead = if size <= 100 { 2.0 } else { 1.0 };
-                    case(
-                        size,
-                        1024,
-                        8_000_000,
+                    case(size, 256, 8_000_000,
                         &[(Throughput, Spring, lead), (Efficiency, Spring, lead), (Throughput, Bare, 0.7)],
                     )
                 };
@@ -87,7 +84,7 @@ impl Workload {
                     case(size, 65_536, 4_000_000 / share, if shape.zipf { &held } else { &free }),
                 ]
             }
-            Self::Storm => vec![case(size, 1024, 1_000_000, &[(Throughput, Spring, 10.0), (Throughput, Bare, 0.7)])],
+            Self::Storm => vec![case(size, 64, 1_000_000, &[(Throughput, Spring, 10.0), (Throughput, Bare, 0.7)])],
             Self::Http => vec![case(size, 64, 500_000, &[(Throughput, Wrk, 0.7)])],
             Self::Command => vec![case(size, 1024, 500_000, &[(Throughput, ChildAlone, 0.8)])],
         }

@@ -82,7 +82,8 @@ fn split(bytes: &[u8], length: u32) -> (Option<&[u8]>, &[u8]) {
 /// A key, a value and headers in one shared allocation, so that a clone copies nothing.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Payload {
-    bytes: Arc<[u8]>,
+    /// Not the standard `Arc`, which takes an atomic operation to fill and two to drop.
+    bytes: triomphe::Arc<[u8]>,
     key_length: u32,
     value_length: u32,
 }
@@ -93,14 +94,14 @@ impl Payload {
     pub fn new(key: Option<&[u8]>, value: Option<&[u8]>, headers: &Headers) -> Self {
         let parts = [key.unwrap_or_default(), value.unwrap_or_default(), &headers.0];
         let size = parts.iter().map(|part| part.len()).sum();
-        let mut bytes: Arc<[u8]> = std::iter::repeat_n(0, size).collect();
-        let mut free = Arc::get_mut(&mut bytes).expect("a new Arc is not shared");
+        let mut bytes: triomphe::UniqueArc<[u8]> = std::iter::repeat_n(0, size).collect();
+        let mut free = &mut bytes[..];
         for part in parts {
             let (target, rest) = free.split_at_mut(part.len());
             target.copy_from_slice(part);
             free = rest;
         }
-        Self { bytes, key_length: length(key), value_length: length(value) }
+        Self { bytes: bytes.shareable(), key_length: length(key), value_length: length(value) }
     }
 
     /// The key; `None` is null.

@@ -62,7 +62,7 @@ impl Config {
         // The queue and the fetch that tops it up take about a quarter of the budget. librdkafka counts only values
         // against the queue's size, so the record count bounds its own few hundred bytes for each.
         let memory = self.settings.memory.min(1 << 30);
-        let fetch_bytes = memory / 32;
+        let fetch_bytes = memory / 64;
         config.set("queued.max.messages.kbytes", (memory / 16 / 1000).to_string());
         config.set("queued.min.messages", (memory / 4096).to_string());
         config.set("fetch.max.bytes", fetch_bytes.to_string());

@@ -31,3 +31,9 @@ pub use resurge_core::settings::{self, GiveUp, Ordering, Retry, Rule, Settings, 
 pub use resurge_core::verdict::{Failure, Output, Reason, Verdict};
 pub use resurge_core::{plan, policy, time, wire};
 pub use resurge_kafka::EmbeddedBroker;
+
+/// Compiles the manual's examples.
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+#[doc = include_str!("../../../docs/library.md")]
+struct Manual;

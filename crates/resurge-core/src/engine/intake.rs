@@ -14,7 +14,7 @@ const REFETCH_DELAY: Duration = Duration::from_secs(1);
 impl Engine {
     /// Whether to take more fetched records now. Leaving them with the client is the ordinary back-pressure.
     pub fn wants_records(&self) -> bool {
-        self.running < self.plan.settings.concurrency && self.stopping.is_none()
+        self.running < self.plan.settings.concurrency && !self.memory.writes_lag() && self.stopping.is_none()
     }
 
     /// Takes records of one partition, in the order fetched. `log_start` is its first offset, or -1 if unknown.

@@ -19,6 +19,8 @@ pub(super) struct Memory {
     pub records: usize,
     /// The cost of all unconfirmed writes.
     pub writes: usize,
+    /// The cost of those that the Kafka client has now, rather than waiting to be sent again.
+    pub writes_in_flight: usize,
 }
 
 #[inline]
@@ -28,7 +30,7 @@ pub(super) fn cost(payload: &Payload) -> usize {
 
 impl Memory {
     pub fn new(budget: u64) -> Self {
-        Self { record_limit: usize::try_from(budget / 3).unwrap_or(usize::MAX / 2), share: 0, records: 0, writes: 0 }
+        Self { record_limit: usize::try_from(budget / 3).unwrap_or(usize::MAX / 2), share: 0, records: 0, writes: 0, writes_in_flight: 0 }
     }
 
     pub fn divide_among(&mut self, partitions: usize) {
@@ -48,6 +50,11 @@ impl Memory {
     #[inline]
     pub fn has_drained(&self, held: usize, held_at_pause: usize) -> bool {
         held <= held_at_pause / 2 || self.records <= self.record_limit / 4
+    }
+
+    /// Whether writes set the pace. Records taken now would only pile up until their partitions were paused.
+    pub fn writes_lag(&self) -> bool {
+        self.writes_in_flight > self.record_limit / 4
     }
 
     /// Whether a partition whose unconfirmed writes cost `own` must wait for them before it starts new records.

@@ -35,9 +35,9 @@ pub(super) struct Pending {
 }
 
 impl Write {
-    /// The Kafka client holds a second copy.
+    /// The Kafka client holds a second copy, with an allocation for each header, and a third in its batch.
     fn cost(&self) -> usize {
-        2 * (memory::cost(&self.payload) + self.added.size())
+        3 * memory::cost(&self.payload) + 6 * self.added.size()
     }
 }
 
@@ -109,6 +109,7 @@ impl Engine {
         match self.partitions.owned(ownership).filter(|partition| partition.leaving != Some(Leaving::Lost)) {
             Some(partition) => {
                 partition.writes_in_flight += 1;
+                self.memory.writes_in_flight += self.writes.pending[id.0].write.cost();
                 self.actions.push_back(Action::Write(id));
             }
             None => drop(self.forget_write(id)),
@@ -126,7 +127,8 @@ impl Engine {
 
     /// Takes the one result that each [`Action::Write`] has.
     pub fn handle_write_ended(&mut self, id: WriteId, result: Result<(), WriteError>) {
-        let record = self.writes.pending[id.0].record;
+        let Pending { record, ref write, .. } = self.writes.pending[id.0];
+        self.memory.writes_in_flight -= write.cost();
         let Some(partition) = self.partitions.owned(record.ownership) else { return drop(self.forget_write(id)) };
         partition.writes_in_flight -= 1;
         partition.schedule(&mut self.runnable);
