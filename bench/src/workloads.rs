@@ -68,7 +68,10 @@ impl Workload {
             Self::Clean => {
                 let clean = |size| {
                     let lead = if size <= 100 { 2.0 } else { 1.0 };
-                    case(size, 256, 8_000_000,
+                    case(
+                        size,
+                        256,
+                        8_000_000,
                         &[(Throughput, Spring, lead), (Efficiency, Spring, lead), (Throughput, Bare, 0.7)],
                     )
                 };

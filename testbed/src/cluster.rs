@@ -31,6 +31,8 @@ pub struct Options {
     pub secure: bool,
     /// Whether the JVM optimises fully, which starts slower and runs faster.
     pub optimized: bool,
+    /// Whether it has a process group of its own, and so outlives a Ctrl-C.
+    pub detached: bool,
     /// Where a proxy listens. A single plain broker then serves it on its third port, and sends those clients back to it.
     pub proxy_port: Option<u16>,
 }
@@ -38,7 +40,7 @@ pub struct Options {
 impl Options {
     /// One plain broker on `port`.
     pub fn single(port: u16) -> Self {
-        Self { nodes: 1, port, secure: false, optimized: false, proxy_port: None }
+        Self { nodes: 1, port, secure: false, optimized: false, detached: false, proxy_port: None }
     }
 }
 
@@ -70,7 +72,7 @@ impl Cluster {
             }
             cluster.nodes().try_for_each(|node| cluster.format(node, options))?;
             // The nodes are also the controller quorum, so none is up before most are.
-            cluster.nodes().try_for_each(|node| cluster.launch(node))?;
+            cluster.nodes().try_for_each(|node| cluster.launch(node, options.detached))?;
             cluster.nodes().try_for_each(|node| cluster.wait_for(node))
         };
         launch().inspect_err(|_| cluster.kill_all())?;
@@ -129,7 +131,7 @@ impl Cluster {
 
     /// Starts a node that was ended, and waits until it serves.
     pub fn restart(&self, node: usize) -> Result<()> {
-        self.launch(node)?;
+        self.launch(node, false)?;
         self.wait_for(node)
     }
 
@@ -209,13 +211,15 @@ impl Cluster {
         lines.join("\n")
     }
 
-    fn launch(&self, node: usize) -> Result<()> {
+    fn launch(&self, node: usize, detached: bool) -> Result<()> {
         let log = File::create(self.file(node, "log"))?;
         let mut java = java::kafka()?;
         java.arg(format!("@{}", self.file(node, "options").display()));
         java.arg("kafka.Kafka").arg(self.file(node, "properties"));
-        // In a process group of its own, it outlives a Ctrl-C meant for the command that started it.
-        let mut child = java.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).process_group(0).spawn()?;
+        if detached {
+            java.process_group(0);
+        }
+        let mut child = java.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn()?;
         fs::write(self.file(node, "pid"), child.id().to_string())?;
         std::thread::spawn(move || child.wait());
         Ok(())

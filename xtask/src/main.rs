@@ -1,6 +1,6 @@
 //! Development tasks: `cargo xtask --help`.
 
-use std::process::Command;
+use std::process::{Command, ExitCode};
 
 use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand};
@@ -21,6 +21,27 @@ enum Task {
         /// Arguments for the test programs, such as parts of tests' names
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<String>,
+    },
+    /// Run the engine against the model of Kafka, and check every promise
+    Sim {
+        /// How many seeds to run
+        #[arg(long, default_value_t = 100_000)]
+        seeds: u64,
+        /// The first of them
+        #[arg(long, default_value_t = 0)]
+        first: u64,
+        /// Print this one seed's whole trace instead
+        #[arg(long, conflicts_with_all = ["seeds", "first"])]
+        seed: Option<u64>,
+    },
+    /// Run real processes on a three-node Kafka through kills, freezes and restarts, and check every promise
+    Chaos {
+        /// For how long to inject faults
+        #[arg(long, default_value_t = 600, value_parser = clap::value_parser!(u64).range(..=7200))]
+        seconds: u64,
+        /// Decides the records and the order of the faults, though not their exact timing
+        #[arg(long)]
+        seed: Option<u64>,
     },
     /// Run the benchmarks beside their peers
     #[command(disable_help_flag = true)]
@@ -48,19 +69,26 @@ enum Kafka {
 /// Clear of 9092, and below the range that the system gives to clients.
 const TEST_PORT: u16 = 19092;
 
-fn main() -> Result<()> {
-    match Task::parse() {
+fn main() -> ExitCode {
+    let result = match Task::parse() {
         Task::Kafka(task) => kafka(task),
         Task::Test { keep, arguments } => test(keep, &arguments),
+        Task::Sim { seed: Some(seed), .. } => sim(&[seed]),
+        Task::Sim { first, seeds, .. } => sim(&[first, seeds]),
+        Task::Chaos { seconds, seed } => chaos(seconds, seed),
         Task::Bench { arguments } => bench(&arguments),
-    }
+    };
+    result.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
 fn kafka(task: Kafka) -> Result<()> {
     let dir = testbed::work_dir().join("kafka");
     match task {
         Kafka::Start { nodes, secure } => {
-            let cluster = Cluster::start(&dir, &Options { nodes, secure, optimized: true, ..Options::single(9092) })?;
+            let cluster = Cluster::start(
+                &dir,
+                &Options { nodes, secure, optimized: true, detached: true, ..Options::single(9092) },
+            )?;
             println!("brokers = \"{}\"", if secure { cluster.secure_brokers() } else { cluster.brokers() });
             if secure {
                 println!("\n[kafka]\n\"security.protocol\" = \"SASL_SSL\"\n\"sasl.mechanism\" = \"SCRAM-SHA-256\"");
@@ -91,7 +119,7 @@ fn cargo(arguments: &[&str]) -> Command {
 
 fn run(command: &mut Command) -> Result<()> {
     let status = command.status()?;
-    ensure!(status.success(), "cargo failed ({status})");
+    ensure!(status.success(), "{} failed ({status})", command.get_program().display());
     Ok(())
 }
 
@@ -102,8 +130,10 @@ fn test(keep: bool, arguments: &[String]) -> Result<()> {
     }
     testbed::java::kafka()?;
     run(&mut cargo(&["test", "--workspace", "--no-run"]))?;
-    let cluster =
-        Cluster::start(&testbed::test_cluster_dir(), &Options { secure: true, ..Options::single(TEST_PORT) })?;
+    let cluster = Cluster::start(
+        &testbed::test_cluster_dir(),
+        &Options { secure: true, detached: keep, ..Options::single(TEST_PORT) },
+    )?;
     let mut tests = cargo(&["test", "--workspace", "--no-fail-fast", "--"]);
     // Most tests wait far more than they compute.
     if std::env::var_os("RUST_TEST_THREADS").is_none() {
@@ -117,7 +147,17 @@ fn test(keep: bool, arguments: &[String]) -> Result<()> {
 }
 
 fn bench(arguments: &[String]) -> Result<()> {
-    let packages = ["--release", "--package", "resurge-cli", "--package", "resurge-bench"];
-    run(cargo(&["build"]).args(packages))?;
-    run(cargo(&["run", "--quiet", "--bin", "resurge-bench"]).args(packages).arg("--").args(arguments))
+    run(&mut cargo(&["build", "--release", "--package", "resurge-cli", "--package", "resurge-bench"]))?;
+    run(Command::new(std::env::current_exe()?.with_file_name("../release/resurge-bench")).args(arguments))
+}
+
+fn sim(numbers: &[u64]) -> Result<()> {
+    let mut seeds = cargo(&["run", "--quiet", "--package", "resurge-sim", "--example", "seeds", "--"]);
+    run(seeds.args(numbers.iter().map(u64::to_string)))
+}
+
+/// The chaos run is a test, which by default meets each kind of fault once.
+fn chaos(seconds: u64, seed: Option<u64>) -> Result<()> {
+    let mut test = cargo(&["test", "--workspace", "--test", "kafka", "--", "--nocapture", "chaos::"]);
+    run(test.env("CHAOS_SECONDS", seconds.to_string()).envs(seed.map(|seed| ("CHAOS_SEED", seed.to_string()))))
 }

@@ -60,8 +60,8 @@ fn one(value: u64) -> Vec<Sample> {
     vec![(Vec::new(), value)]
 }
 
-fn by(label: &'static str, values: &std::collections::BTreeMap<&str, u64>) -> Vec<Sample> {
-    values.iter().map(|(&name, &value)| (vec![(label, name.to_owned())], value)).collect()
+fn by(label: &'static str, values: &std::collections::BTreeMap<String, u64>) -> Vec<Sample> {
+    values.iter().map(|(name, &value)| (vec![(label, name.clone())], value)).collect()
 }
 
 fn each(status: &Status, value: fn(&PartitionStatus) -> usize) -> Vec<Sample> {

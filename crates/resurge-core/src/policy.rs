@@ -197,7 +197,6 @@ impl Ladder {
             Verdict::Unavailable | Verdict::Later => {
                 let left = (history.first_failure + self.deadline).since(now);
                 if left.is_zero() {
-                    history.attempts += 1;
                     return Step::GiveUp(Reason::Expired);
                 }
                 let wait = match after {

@@ -122,6 +122,11 @@ impl Payload {
         HeaderIter(split(split(&self.bytes, self.key_length).1, self.value_length).1)
     }
 
+    /// The value of the last header of this name, unless that is null.
+    pub fn header(&self, name: &str) -> Option<&[u8]> {
+        self.headers().filter(|header| header.name == name.as_bytes()).last()?.value
+    }
+
     /// The bytes that key, value and headers take together.
     #[inline]
     pub fn size(&self) -> usize {

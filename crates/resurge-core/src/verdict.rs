@@ -205,7 +205,8 @@ impl Output {
         self
     }
 
-    pub(crate) fn payload(&self) -> Payload {
+    /// Its key, value and headers in one piece.
+    pub fn payload(&self) -> Payload {
         Payload::new(self.key.as_deref(), self.value.as_deref(), &self.headers)
     }
 }

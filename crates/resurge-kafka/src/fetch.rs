@@ -119,11 +119,10 @@ impl Message {
         match fields.err {
             NO_ERROR => {}
             Code::RD_KAFKA_RESP_ERR__PARTITION_EOF => return Err(Fetch::End(fields.offset)),
-            // SAFETY: the message is live, and so is its text.
             code => {
-                return Err(Fetch::Failed(
-                    Error::new(code, unsafe { string(sys::rd_kafka_message_errstr(self.0)) }).text,
-                ));
+                // SAFETY: the message is live, and so is its text.
+                let text = unsafe { string(sys::rd_kafka_message_errstr(self.0)) };
+                return Err(Fetch::Failed(Error::new(code, text).text));
             }
         }
         self.read_headers(headers)

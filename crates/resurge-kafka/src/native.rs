@@ -159,10 +159,9 @@ impl Event {
     pub fn partitions(&self) -> PartitionList {
         // SAFETY: the event is live, and so is its list if it has one.
         let list = unsafe { sys::rd_kafka_event_topic_partition_list(self.ptr()).as_ref() };
+        let Some(list) = list else { return PartitionList::new() };
         // SAFETY: the copy is ours.
-        list.map_or_else(PartitionList::new, |list| {
-            PartitionList(unsafe { sys::rd_kafka_topic_partition_list_copy(list) })
-        })
+        PartitionList(unsafe { sys::rd_kafka_topic_partition_list_copy(list) })
     }
 
     /// Passes a log line or an error on to `tracing`, and ignores other events.

@@ -155,6 +155,10 @@ impl Consumer {
     ///
     /// If this future is dropped, the consumer stops in order in the background.
     pub async fn run_until(self, stop: impl Future<Output = ()>) -> Result<(), Error> {
+        runtime::run(self.into_setup()?, stop).await
+    }
+
+    pub(crate) fn into_setup(self) -> Result<runtime::Setup, Error> {
         let Self { mut config, handlers, policy, hooks, handle, events, problem } = self;
         if let Some(problem) = problem {
             return Err(config.explain(&problem).into());
@@ -171,7 +175,6 @@ impl Consumer {
                 .ok_or_else(|| config.explain(&Problem::new(&["topics"], &index.to_string(), message, help)))
         };
         let handlers = config.settings.topics.iter().enumerate().map(handler).collect::<Result<_, _>>()?;
-        runtime::run(runtime::Setup { config, plan: Arc::new(plan), handlers, policy, hooks, handle, events }, stop)
-            .await
+        Ok(runtime::Setup { config, plan: Arc::new(plan), handlers, policy, hooks, handle, events })
     }
 }

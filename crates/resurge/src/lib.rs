@@ -16,6 +16,8 @@ mod handle;
 mod handler;
 mod record;
 mod runtime;
+#[cfg(feature = "testing")]
+pub mod testing;
 
 pub use classify::{BoxError, Judged, OrVerdict, Policy, causes};
 pub use config::{Config, ConfigError};
@@ -33,7 +35,7 @@ pub use resurge_core::{plan, policy, time, wire};
 pub use resurge_kafka::EmbeddedBroker;
 
 /// Compiles the manual's examples.
-#[cfg(doctest)]
+#[cfg(all(doctest, feature = "testing"))]
 #[doc = include_str!("../../../README.md")]
 #[doc = include_str!("../../../docs/library.md")]
 struct Manual;

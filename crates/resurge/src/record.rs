@@ -63,7 +63,7 @@ impl<T> Record<T> {
 
     /// The value of its last header of this name, unless that is null.
     pub fn header(&self, name: &str) -> Option<&[u8]> {
-        self.headers().filter(|header| header.name == name.as_bytes()).last()?.value
+        self.delivery.record.payload.header(name)
     }
 
     /// A key that is the same on every delivery of this record to this group, and on no other record's.

@@ -1,6 +1,8 @@
 //! Tests on real Apache Kafka. `cargo xtask test` starts it; without it they fail.
 
+mod chaos;
 mod command_handler;
+mod contract;
 mod dead_letters;
 mod drain;
 mod http_handler;

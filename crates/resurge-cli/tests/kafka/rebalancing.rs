@@ -2,8 +2,6 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use rdkafka::Message;
-
 use crate::support::*;
 
 #[test]
@@ -109,16 +107,10 @@ fn assert_one_owner_at_a_time_and_key_order(calls: &[Call]) {
     }
 }
 
-/// Reads every commit back from the broker's own log of them.
 fn assert_commits_never_fall(topic: &Topic) {
-    let name = [&(topic.name.len() as u16).to_be_bytes(), topic.name.as_bytes()].concat();
-    let prefix = [&[0, 1], &name[..], &name].concat();
     let mut latest = BTreeMap::new();
-    for message in topic.read("__consumer_offsets") {
-        if let Some(partition) = message.key().unwrap().strip_prefix(&prefix[..]) {
-            let offset = i64::from_be_bytes(message.payload().unwrap()[2..10].try_into().unwrap());
-            assert!(latest.insert(partition.to_vec(), offset) <= Some(offset), "a committed offset fell to {offset}");
-        }
+    for (_, partition, commit) in topic.commit_log() {
+        assert!(latest.insert(partition, commit.offset) <= Some(commit.offset), "a committed offset fell: {commit:?}");
     }
     assert_eq!(latest.len(), 6);
 }

@@ -15,6 +15,8 @@ use crate::verdict::{Failure, Outcome, Reason, Verdict};
 
 enum Turn {
     Call(Call),
+    /// A record was dealt with without a call, and the partition may have more.
+    Again,
     /// The partition has nothing to start.
     Idle,
     /// The partition waits for its rate limit.
@@ -22,16 +24,18 @@ enum Turn {
 }
 
 impl Engine {
-    /// The next call to start. Call it until it gives `None`.
+    /// The next call to start. There is none while an action waits, so that a record's end is told before its
+    /// follower begins.
     #[inline]
     pub fn poll_call(&mut self) -> Option<Call> {
-        while self.running < self.plan.settings.concurrency {
+        while self.running < self.plan.settings.concurrency && self.actions.is_empty() {
             let ownership = self.runnable.pop_front()?;
             match self.take_turn(ownership) {
                 Turn::Call(call) => {
                     self.runnable.push_back(ownership);
                     return Some(call);
                 }
+                Turn::Again => self.runnable.push_front(ownership),
                 Turn::Idle => {
                     if let Some(partition) = self.partitions.owned(ownership) {
                         partition.is_scheduled = false;
@@ -45,44 +49,42 @@ impl Engine {
 
     #[inline]
     fn take_turn(&mut self, ownership: Ownership) -> Turn {
-        loop {
-            let Some(partition) = self.partitions.owned(ownership) else { return Turn::Idle };
-            if !partition.is_confirmed || partition.leaving.is_some() {
-                return Turn::Idle;
-            }
-            let admission = Admission {
-                ordering: self.plan.settings.ordering,
-                key_hasher: &self.key_hasher,
-                map_bits: self.commits.map_bits,
-                now: self.now,
-            };
-            let Some(index) = partition.ready.pop_front().or_else(|| partition.admit(&admission, &mut self.memory))
-            else {
-                return Turn::Idle;
-            };
-            let id = CallId { ownership, entry: index };
-            // An inherited standing takes effect here, once the record heads its lane.
-            match partition.ledger[index].standing() {
-                Some(Standing::Due(due)) if due > self.now => self.wait(id, due),
-                Some(Standing::GivenUp { reason, rule }) => self.give_up(id, reason, rule),
-                _ => {
-                    let topic = partition.id.topic;
-                    if let Some(limiter) = self.plan.topics[topic].rate.map(|index| &mut self.limiters[index]) {
-                        if !limiter.allows(self.now) {
-                            partition.ready.push_front(index);
-                            limiter.block(ownership);
-                            return Turn::Blocked;
-                        }
-                        limiter.take(self.now);
+        let Some(partition) = self.partitions.owned(ownership) else { return Turn::Idle };
+        if !partition.is_confirmed || partition.leaving.is_some() {
+            return Turn::Idle;
+        }
+        let admission = Admission {
+            ordering: self.plan.settings.ordering,
+            key_hasher: &self.key_hasher,
+            map_bits: self.commits.map_bits,
+            now: self.now,
+        };
+        let Some(index) = partition.ready.pop_front().or_else(|| partition.admit(&admission, &mut self.memory)) else {
+            return Turn::Idle;
+        };
+        let id = CallId { ownership, entry: index };
+        // An inherited standing takes effect here, once the record heads its lane.
+        match partition.ledger[index].standing() {
+            Some(Standing::Due(due)) if due > self.now => self.wait(id, due),
+            Some(Standing::GivenUp { reason, rule }) => self.give_up(id, reason, rule),
+            _ => {
+                let topic = partition.id.topic;
+                if let Some(limiter) = self.plan.topics[topic].rate.map(|index| &mut self.limiters[index]) {
+                    if !limiter.allows(self.now) {
+                        partition.ready.push_front(index);
+                        limiter.block(ownership);
+                        return Turn::Blocked;
                     }
-                    partition.enter(index, Phase::Running, self.now);
-                    partition.running += 1;
-                    self.running += 1;
-                    let delivery = partition.delivery(index, partition.ledger[index].attempts() + 1);
-                    return Turn::Call(Call { id, topic, delivery });
+                    limiter.take(self.now);
                 }
+                partition.enter(index, Phase::Running, self.now);
+                partition.running += 1;
+                self.running += 1;
+                let delivery = partition.delivery(index, partition.ledger[index].attempts() + 1);
+                return Turn::Call(Call { id, topic, delivery });
             }
         }
+        Turn::Again
     }
 
     /// Takes the one outcome that each call has.
@@ -169,7 +171,7 @@ impl Engine {
         let entry = &mut partition.ledger[id.entry];
         let trouble = entry.trouble.as_mut().expect("only a record that has failed is given up");
         trouble.given_up = Some((reason, rule));
-        let attempts = trouble.history.attempts;
+        let attempts = trouble.last_attempt();
         match ladder.give_up {
             GiveUp::DeadLetter => self.write_dead_letter(id, reason, ladder.dead_letter_topic.clone()),
             GiveUp::Skip => {

@@ -10,6 +10,10 @@ use crate::time::Time;
 /// A crash repeats the calls of about this long. Each commit costs the broker a record per busy partition.
 pub(super) const INTERVAL: Duration = Duration::from_millis(250);
 
+/// A partition is committed this often even if it is idle. That mends a commit that timed out and landed after its
+/// successor, and keeps the offset from expiring, which under KIP-848 counts from the last commit.
+const REFRESH_INTERVAL: Duration = Duration::from_secs(20);
+
 /// The pause before a commit that something waits for is sent again.
 const RETRY_DELAY: Duration = Duration::from_millis(50);
 
@@ -19,6 +23,7 @@ const MAP_LENGTH_MIN: usize = 128;
 pub(super) struct Commits {
     in_flight: Option<InFlight>,
     tick_at: Time,
+    refresh_at: Time,
     /// Whether something waits for the next commit, which then needn't wait for the tick.
     is_urgent: bool,
     retry_at: Time,
@@ -37,6 +42,7 @@ impl Default for Commits {
         Self {
             in_flight: None,
             tick_at: Time::default(),
+            refresh_at: Time::default(),
             is_urgent: false,
             retry_at: Time::default(),
             map_length: progress::LENGTH_MAX,
@@ -77,7 +83,12 @@ impl Engine {
         }
         if self.now >= self.commits.tick_at {
             self.commits.tick_at = self.now + INTERVAL;
+            let is_refresh = self.now >= self.commits.refresh_at;
+            if is_refresh {
+                self.commits.refresh_at = self.now + REFRESH_INTERVAL;
+            }
             for partition in self.partitions.iter_mut() {
+                partition.is_dirty |= is_refresh && partition.leaving.is_none();
                 partition.resume_if_due(self.now, &self.memory, &mut self.actions);
                 partition.shrink();
             }

@@ -58,10 +58,12 @@ pub enum WriteKind {
 }
 
 /// A record to write, stamped with the time of writing and partitioned by its key.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Write {
     /// What it is for.
     pub kind: WriteKind,
+    /// The partition and offset of the record that it is for.
+    pub source: (PartitionId, i64),
     /// Its topic.
     pub topic: Arc<str>,
     /// Its key and value. [`Write::headers`] gives its headers.

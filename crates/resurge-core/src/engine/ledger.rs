@@ -104,3 +104,36 @@ impl<T> IndexMut<u32> for Ledger<T> {
         &mut self.nodes[index as usize].value
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use super::*;
+
+    #[test]
+    fn it_agrees_with_a_sorted_map_and_finishing_a_record_never_grows_the_progress_map() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..200 {
+            let (mut ledger, mut model, mut offset) = (Ledger::new(), BTreeMap::new(), 0);
+            for _ in 0..200 {
+                match rng.choice(model.keys().copied().collect::<Vec<i64>>()).filter(|_| rng.u32(..5) < 2) {
+                    Some(finished) => {
+                        let before = ledger.bits;
+                        assert_eq!(ledger.remove(model.remove(&finished).unwrap()), finished);
+                        assert!(ledger.bits <= before);
+                    }
+                    None => {
+                        offset += [1, 1, 2, 1000, 1 << 40][rng.usize(..5)];
+                        model.insert(offset, ledger.push(offset, offset));
+                    }
+                }
+                let offsets: Vec<_> = model.keys().copied().collect();
+                assert!(ledger.iter().eq(&offsets));
+                let distances =
+                    offsets.first().map(|_| 1).into_iter().chain(offsets.windows(2).map(|pair| pair[1] - pair[0]));
+                assert_eq!(ledger.bits, distances.map(hole_bits).sum::<usize>());
+            }
+        }
+    }
+}

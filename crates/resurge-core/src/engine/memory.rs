@@ -30,7 +30,13 @@ pub(super) fn cost(payload: &Payload) -> usize {
 
 impl Memory {
     pub fn new(budget: u64) -> Self {
-        Self { record_limit: usize::try_from(budget / 3).unwrap_or(usize::MAX / 2), share: 0, records: 0, writes: 0, writes_in_flight: 0 }
+        Self {
+            record_limit: usize::try_from(budget / 3).unwrap_or(usize::MAX / 2),
+            share: 0,
+            records: 0,
+            writes: 0,
+            writes_in_flight: 0,
+        }
     }
 
     pub fn divide_among(&mut self, partitions: usize) {

@@ -4,7 +4,7 @@
 //!
 //! 1. [`Engine::advance`] the time, read after the events of step 2 were collected.
 //! 2. Report events through the `handle_*` methods.
-//! 3. Start what [`Engine::poll_call`] gives, and carry out what [`Engine::poll_action`] gives, in order.
+//! 3. Start what [`Engine::poll_call`] gives and carry out what [`Engine::poll_action`] gives, until neither gives any.
 //! 4. If [`Engine::wants_records`], take fetched records. Otherwise wait for an event or [`Engine::next_deadline`].
 //!
 //! A record goes from its partition's *backlog* to the *ledger* when a call could start. There it joins its key's

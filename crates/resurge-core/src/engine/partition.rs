@@ -111,6 +111,13 @@ pub(super) struct Trouble {
     pub failures: Option<(Arc<Failure>, Arc<Failure>)>,
 }
 
+impl Trouble {
+    /// Which attempt the last call was, once it is given up. The call that meets the deadline uses none.
+    pub fn last_attempt(&self) -> u32 {
+        self.history.attempts + u32::from(matches!(self.given_up, Some((Reason::Expired, _))))
+    }
+}
+
 impl Entry {
     pub fn standing(&self) -> Option<Standing> {
         self.trouble.as_ref()?.standing

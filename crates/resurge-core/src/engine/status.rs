@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::Engine;
 use super::partition::{Entry, Partition, Phase};
@@ -30,17 +30,17 @@ pub(super) struct Counters {
 }
 
 /// One member's state. Totals count from its start.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Status {
     /// Whether it is shutting down.
     pub stopping: bool,
     /// Calls that ended, by verdict.
-    pub calls: BTreeMap<&'static str, u64>,
+    pub calls: BTreeMap<String, u64>,
     /// Records that ended handled.
     pub handled: u64,
     /// Records that ended dead-lettered, by reason.
-    pub dead_letters: BTreeMap<&'static str, u64>,
+    pub dead_letters: BTreeMap<String, u64>,
     /// Records dropped under `give_up = "skip"`.
     pub skipped: u64,
     /// Offsets that were deleted before they were read.
@@ -56,7 +56,7 @@ pub struct Status {
 }
 
 /// One owned partition's state.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct PartitionStatus {
     /// The topic.
@@ -67,6 +67,8 @@ pub struct PartitionStatus {
     pub committed: Option<i64>,
     /// Records fetched and not finished.
     pub unfinished: usize,
+    /// Records that could be called now, and wait for `concurrency` or `handler.rate`.
+    pub ready: usize,
     /// Calls under way.
     pub running: usize,
     /// Records that wait for a retry.
@@ -80,7 +82,7 @@ pub struct PartitionStatus {
 }
 
 /// A record that holds up its key.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Delayed {
     /// Its offset.
@@ -97,15 +99,11 @@ impl Engine {
     /// A snapshot, at a cost that follows the number of unfinished records.
     pub fn status(&self) -> Status {
         let counters = &self.counters;
-        let pending = self.writes.pending.iter().map(|(_, pending)| pending);
-        let failing: BTreeMap<_, _> = pending
-            .filter(|pending| pending.error.is_some())
-            .filter_map(|pending| {
-                let partition = self.partitions.slots.get(pending.record.ownership.slot as usize)?;
-                let offset = || partition.ledger[pending.record.entry].record.offset;
-                (partition.ownership == pending.record.ownership).then(|| ((partition.id, offset()), pending))
-            })
-            .collect();
+        let is_current =
+            |pending: &&Pending| self.partitions.by_id.get(&pending.write.source.0) == Some(&pending.record.ownership);
+        let failing = self.writes.pending.iter().map(|(_, pending)| pending).filter(|pending| pending.error.is_some());
+        let failing: BTreeMap<_, _> =
+            failing.filter(is_current).map(|pending| (pending.write.source, pending)).collect();
         let describe = |partition: &Partition| {
             let count = |phase| partition.ledger.iter().filter(|entry| entry.phase == phase).count();
             let delayed =
@@ -115,6 +113,7 @@ impl Engine {
                 partition: partition.id.partition,
                 committed: partition.committed,
                 unfinished: partition.ledger.len() + partition.backlog.len(),
+                ready: partition.ready.len(),
                 running: partition.running,
                 waiting: count(Phase::Waiting),
                 held: count(Phase::Held),
@@ -124,9 +123,9 @@ impl Engine {
         };
         Status {
             stopping: self.stopping.is_some(),
-            calls: Verdict::ALL.map(Verdict::name).into_iter().zip(counters.calls).collect(),
+            calls: Verdict::ALL.map(|verdict| verdict.to_string()).into_iter().zip(counters.calls).collect(),
             handled: counters.handled,
-            dead_letters: Reason::ALL.map(Reason::name).into_iter().zip(counters.dead_letters).collect(),
+            dead_letters: Reason::ALL.map(|reason| reason.to_string()).into_iter().zip(counters.dead_letters).collect(),
             skipped: counters.skipped,
             offsets_lost: counters.offsets_lost,
             commit_failures: counters.commit_failures,
@@ -157,8 +156,14 @@ impl Engine {
             "its unconfirmed writes fill its part of `memory`".to_owned()
         } else if partition.pause.is_some() {
             "its unfinished records fill its part of `memory`, so fetching is paused".to_owned()
-        } else {
+        } else if self.memory.writes_lag() {
+            "unconfirmed writes fill their part of `memory`, so no records are fetched".to_owned()
+        } else if partition.running > 0 || (next.is_none() && partition.ready.is_empty()) {
             return None;
+        } else if self.running >= self.plan.settings.concurrency {
+            "other partitions' calls take up all of `concurrency`".to_owned()
+        } else {
+            "its calls wait for `handler.rate`".to_owned()
         })
     }
 

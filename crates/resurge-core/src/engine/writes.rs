@@ -48,7 +48,10 @@ impl Engine {
     }
 
     pub(super) fn emit(&mut self, record: CallId, outputs: &[Output]) {
+        let partition = self.partitions.owned(record.ownership).expect("the caller checked the ownership");
+        let source = (partition.id, partition.ledger[record.entry].record.offset);
         let write = |output: &Output| Write {
+            source,
             kind: WriteKind::Output,
             topic: output.topic.clone(),
             payload: output.payload(),
@@ -61,7 +64,7 @@ impl Engine {
         let partition = self.partitions.owned(record.ownership).expect("the caller checked the ownership");
         let entry = &partition.ledger[record.entry];
         let trouble = entry.trouble.as_ref().expect("only a record that has failed is dead-lettered");
-        let incident = partition.incident(record.entry, trouble.history.attempts);
+        let incident = partition.incident(record.entry, trouble.last_attempt());
         let account = Account {
             delivery: &incident.delivery,
             group: &self.plan.settings.group,
@@ -70,13 +73,14 @@ impl Engine {
             first_error: &trouble.failures.as_ref().map_or(&incident.failure, |(first, _)| first).error,
             first_failure: trouble.history.first_failure,
         };
-        let added = account.headers();
+        let (added, source) = (account.headers(), (partition.id, entry.record.offset));
         // A record that was invalid at first sight stays out of the map unless its write fails: a standing for each
         // would hold a storm of them to a few hundred writes at a time.
         if reason != Reason::Invalid || trouble.standing.is_some() {
             self.note_unwritten(record);
         }
-        let write = Write { kind: WriteKind::DeadLetter, topic, payload: incident.delivery.record.payload, added };
+        let write =
+            Write { kind: WriteKind::DeadLetter, source, topic, payload: incident.delivery.record.payload, added };
         self.start_writes(record, [write].into_iter());
     }
 
@@ -146,10 +150,11 @@ impl Engine {
             entry.phase = Phase::Writing(left - 1);
             return;
         }
-        let Some((reason, _)) = entry.trouble.as_ref().and_then(|trouble| trouble.given_up) else {
+        let Some(((reason, _), attempts)) =
+            entry.trouble.as_ref().and_then(|it| Some((it.given_up?, it.last_attempt())))
+        else {
             return self.finish_handled(record);
         };
-        let attempts = entry.attempts();
         let incident = partition.incident(record.entry, attempts);
         self.counters.dead_letters[reason as usize] += 1;
         self.finish(record);

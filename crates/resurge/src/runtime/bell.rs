@@ -7,7 +7,7 @@ use futures_util::task::AtomicWaker;
 use resurge_kafka::Wake;
 
 #[derive(Default)]
-pub(super) struct Bell {
+pub(crate) struct Bell {
     pub waker: AtomicWaker,
     records: AtomicBool,
     confirmations: AtomicBool,

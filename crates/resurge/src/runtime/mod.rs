@@ -1,12 +1,12 @@
 //! Drives the engine against real Kafka, on tokio.
 
 mod assignment;
-mod bell;
+pub(crate) mod bell;
 mod driver;
 mod notices;
 mod startup;
 mod worker;
-mod workers;
+pub(crate) mod workers;
 mod writer;
 
 use std::pin::pin;

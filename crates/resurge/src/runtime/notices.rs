@@ -16,7 +16,7 @@ pub(crate) struct Hooks {
 }
 
 impl Hooks {
-    pub(super) fn announce(&self, notice: &Notice) {
+    pub fn announce(&self, notice: &Notice) {
         log(notice);
         match notice {
             Notice::Retrying(event) => call(&self.retry, event),

@@ -15,7 +15,7 @@ use super::Bell;
 use super::worker::{Common, Mailbox, Worker};
 use crate::{Handler, Policy};
 
-pub(super) struct Workers {
+pub(crate) struct Workers {
     common: Arc<Common>,
     workers: Vec<(Arc<Mailbox>, JoinHandle<()>)>,
     current: usize,

@@ -9,7 +9,7 @@ use rdkafka::error::KafkaError;
 use rdkafka::message::{Headers, OwnedMessage};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
-use resurge_core::engine::WriteKind;
+use resurge_core::engine::{Commit, WriteKind};
 use resurge_core::record::Payload;
 use testbed::{Cluster, Options};
 
@@ -195,6 +195,34 @@ impl Topic {
         element.set_offset(Offset::Offset(offset)).unwrap();
         element.set_metadata(metadata);
         eventually("the commit succeeds", || self.reader.commit(&list, rdkafka::consumer::CommitMode::Sync).is_ok());
+    }
+
+    /// Every commit that the broker has stored for the group, as (epoch milliseconds, partition, commit).
+    pub fn commit_log(&self) -> Vec<(u64, i32, Commit)> {
+        let name = [&(self.name.len() as u16).to_be_bytes(), self.name.as_bytes()].concat();
+        let prefix = [&[0, 1], &name[..], &name].concat();
+        let parse = |message: &OwnedMessage| {
+            let partition = i32::from_be_bytes(message.key()?.strip_prefix(&prefix[..])?.try_into().unwrap());
+            // Version 4 has the offset, a leader epoch, the metadata after a varint of its length + 1, and the time.
+            let (offset, rest) = message.payload()?.strip_prefix(&[0, 4]).unwrap().split_first_chunk()?;
+            let (length, rest) = match rest[4..] {
+                [low @ 128..=255, high, ref rest @ ..] => (usize::from(low & 127) | usize::from(high) << 7, rest),
+                [length, ref rest @ ..] => (usize::from(length), rest),
+                [] => unreachable!(),
+            };
+            let (metadata, rest) = rest.split_at(length - 1);
+            let commit = Commit { offset: i64::from_be_bytes(*offset), metadata: metadata.to_vec() };
+            Some((u64::from_be_bytes(*rest.first_chunk()?), partition, commit))
+        };
+        self.read("__consumer_offsets").iter().filter_map(parse).collect()
+    }
+
+    /// Whether every partition of every topic has all its replicas in sync.
+    pub fn is_replicated(&self) -> bool {
+        self.reader.fetch_metadata(None, millis(2000)).is_ok_and(|metadata| {
+            let mut partitions = metadata.topics().iter().flat_map(|topic| topic.partitions());
+            partitions.all(|partition| partition.isr().len() == partition.replicas().len())
+        })
     }
 
     /// Partition 0's progress map, once there is one.

@@ -1,0 +1,198 @@
+//! Real processes on a three-node Kafka, under load and through faults, judged by the simulator's checkers.
+//!
+//! By default it meets each kind of fault once. `cargo xtask chaos` keeps on for `CHAOS_SECONDS`.
+
+mod evidence;
+mod load;
+
+use std::collections::BTreeMap;
+
+use resurge::time::Time;
+use resurge_sim::check::{Conditions, check};
+use resurge_sim::history::{Event, History, MemberId, trace};
+
+use crate::support::*;
+use evidence::now;
+
+const PARTITIONS: i32 = 6;
+const MEMBERS: usize = 3;
+
+/// Past the session timeout of 6 s.
+const FREEZE_MS: u64 = 9000;
+
+/// For this long after a fault, the group may still be recovering from it.
+const AFTERMATH: Duration = Duration::from_secs(20);
+
+const RETRY: &str = "[retry]\nattempts = 4\ninitial = '200ms'\nmax = '2s'";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Fault {
+    Kill,
+    Freeze,
+    RollingRestart,
+    HandlerOutage,
+    BrokerKill,
+    /// An orderly restart, which moves its partitions' leaders away, and an election that moves them back.
+    LeaderChanges,
+}
+
+struct Chaos<'a> {
+    brokers: &'a OwnCluster,
+    topic: &'a Topic,
+    handler: &'a load::Handler,
+    settings: String,
+    rng: fastrand::Rng,
+    /// Every process so far, by its id in the history.
+    members: Vec<Member>,
+    living: Vec<MemberId>,
+    history: History,
+    /// From when to when a member was frozen, or from when it was dead.
+    absences: Vec<(MemberId, Time, Option<Time>)>,
+    /// When the brokers or a freeze may have cost a member its place.
+    excuses: Vec<std::ops::Range<Time>>,
+}
+
+#[test]
+fn every_promise_holds_through_kills_freezes_restarts_and_leader_changes() {
+    let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
+    let (seconds, seed) = (number("CHAOS_SECONDS").unwrap_or(0), number("CHAOS_SEED").unwrap_or(1));
+    let brokers = OwnCluster::start(3, false);
+    // Each protocol gets half of a long run.
+    let protocols = if seconds == 0 { &[SHORT_SESSION][..] } else { &[SHORT_SESSION, KIP_848] };
+    for protocol in protocols {
+        run(&brokers, protocol, Duration::from_secs(seconds / 2), seed);
+    }
+}
+
+fn run(brokers: &OwnCluster, protocol: &str, duration: Duration, seed: u64) {
+    let (topic, handler) = (Topic::on(&brokers.cluster, PARTITIONS, &[]), load::Handler::start());
+    let (settings, rng) = (format!("concurrency = 32\n{RETRY}\n{protocol}"), fastrand::Rng::with_seed(seed));
+    let (members, living, history, absences, excuses) = Default::default();
+    let mut chaos =
+        Chaos { brokers, topic: &topic, handler: &handler, settings, rng, members, living, history, absences, excuses };
+    (0..MEMBERS).for_each(|_| chaos.start_member());
+    let (producer, start) = (load::Producer::start(&topic, seed), Instant::now());
+
+    let mut faults = [
+        Fault::Kill,
+        Fault::Freeze,
+        Fault::RollingRestart,
+        Fault::HandlerOutage,
+        Fault::BrokerKill,
+        Fault::LeaderChanges,
+    ];
+    let mut counts = BTreeMap::<_, usize>::new();
+    while counts.is_empty() || start.elapsed() < duration {
+        chaos.rng.shuffle(&mut faults);
+        for fault in faults {
+            (0..chaos.rng.u32(1..=3)).for_each(|_| chaos.observe());
+            eprintln!("{:6.1}s  {fault:?}", start.elapsed().as_secs_f64());
+            chaos.inject(fault);
+            *counts.entry(fault).or_default() += 1;
+        }
+    }
+    producer.stop();
+    topic.wait_for_lag_0();
+    chaos.living.clone().into_iter().for_each(|member| chaos.stop_member(member));
+
+    let config = format!("brokers = 'b'\ngroup = '{0}'\ntopics = ['{0}']\n{1}", topic.name, chaos.settings);
+    let plan = resurge::Config::parse("chaos", &config).unwrap().plan().unwrap();
+    let history = evidence::gather(&chaos, &plan);
+    let count = |is_counted: fn(&Event) -> bool| history.iter().filter(|(_, event)| is_counted(event)).count();
+    let (records, calls) =
+        (count(|it| matches!(it, Event::Produced(..))), count(|it| matches!(it, Event::CallStarted(..))));
+    let (letters, commits) =
+        (count(|it| matches!(it, Event::DeadLettered(..))), count(|it| matches!(it, Event::Committed(..))));
+    eprintln!(
+        "{records} records, {calls} calls, {letters} dead letters, {commits} commits, {} processes, {counts:?}",
+        chaos.members.len()
+    );
+    assert!(records > 1000 && calls > records && letters > 0 && commits > 100, "the run did too little to judge");
+
+    if let Err(violation) = check(Conditions { plan: &plan, clocks_differ: false, maps_overflow: false }, &history) {
+        let path = testbed::work_dir().join("chaos-trace.txt");
+        std::fs::write(&path, trace(history[0].0, history.iter().take(violation.index + 1))).unwrap();
+        panic!("{violation}\nThe trace up to there is in {}", path.display());
+    }
+}
+
+impl Chaos<'_> {
+    fn record(&mut self, event: Event) {
+        self.history.push((now(), event));
+    }
+
+    fn start_member(&mut self) {
+        let id = self.members.len();
+        self.members.push(self.topic.run_with(&self.settings, &format!("url = '{}{id}'", self.handler.server.url)));
+        self.living.push(id);
+    }
+
+    fn stop_member(&mut self, member: MemberId) {
+        self.members[member].wait_for_log("joining the group");
+        let start = Instant::now();
+        self.members[member].stop();
+        self.record(Event::Stopped(member, start.elapsed()));
+        self.living.retain(|&other| other != member);
+    }
+
+    /// Lets a second pass, and reads every member's status and memory.
+    fn observe(&mut self) {
+        sleep_ms(1000);
+        for member in self.living.clone() {
+            let bytes = testbed::process::peak_memory(self.members[member].pid()).expect("a member died by itself");
+            if let Ok(status) = serde_json::from_value(self.members[member].status()) {
+                self.record(Event::Observed(member, status, bytes));
+            }
+        }
+    }
+
+    fn inject(&mut self, fault: Fault) {
+        let (member, node) = (self.living[self.rng.usize(..MEMBERS)], self.rng.usize(..3));
+        let (start, cluster) = (now(), &self.brokers.cluster);
+        match fault {
+            Fault::Kill => {
+                self.members[member].signal("KILL");
+                self.absences.push((member, start, None));
+                self.living.retain(|&other| other != member);
+                self.start_member();
+            }
+            Fault::Freeze => {
+                self.members[member].signal("STOP");
+                sleep_ms(FREEZE_MS);
+                self.members[member].signal("CONT");
+                self.absences.push((member, start, Some(now())));
+                // A dead letter that it had queued may land now, unknown to the new owner.
+                self.history.extend(evidence::disruption(now() + millis(500)));
+            }
+            Fault::RollingRestart => {
+                for member in self.living.clone() {
+                    self.stop_member(member);
+                    self.start_member();
+                    self.observe();
+                }
+            }
+            Fault::HandlerOutage => {
+                self.handler.set_down(true);
+                (0..3).for_each(|_| self.observe());
+                self.handler.set_down(false);
+            }
+            Fault::BrokerKill | Fault::LeaderChanges => {
+                cluster.end(node, if fault == Fault::BrokerKill { "KILL" } else { "TERM" });
+                self.observe();
+                cluster.restart(node).unwrap();
+                eventually("every replica is in sync", || self.topic.is_replicated());
+                if fault == Fault::LeaderChanges {
+                    // It fails for a partition whose preferred leader isn't ready, which is no matter here.
+                    let arguments = ["--election-type", "preferred", "--all-topic-partitions"];
+                    testbed::java::tool("LeaderElectionCommand", &self.topic.brokers, &arguments).ok();
+                }
+            }
+        }
+        if !matches!(fault, Fault::RollingRestart | Fault::HandlerOutage) {
+            self.history.push((start, Event::Fault(now() + AFTERMATH)));
+        }
+        if matches!(fault, Fault::Freeze | Fault::BrokerKill | Fault::LeaderChanges) {
+            self.excuses.push(start..now() + AFTERMATH);
+        }
+    }
+}

@@ -1,0 +1,376 @@
+//! What a history has established so far, about each record, key and partition.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use resurge_core::engine::{Commit, PartitionId, PartitionStatus};
+use resurge_core::policy::{History, Ladder};
+use resurge_core::progress::{ProgressMap, Standing};
+use resurge_core::record::Payload;
+use resurge_core::settings::{GiveUp, Ordering, Start};
+use resurge_core::time::Time;
+use resurge_core::verdict::Verdict;
+
+use super::Conditions;
+use crate::history::{Ending, Event, MemberId, Position};
+
+pub(super) struct Facts<'a> {
+    pub conditions: Conditions<'a>,
+    pub records: BTreeMap<Position, Record>,
+    pub partitions: BTreeMap<PartitionId, Partition>,
+    pub lanes: Vec<Lane>,
+    /// Each with whether it can know. Their calls are a zombie's, to which the promises of order don't reach.
+    pub ousted: BTreeMap<MemberId, bool>,
+    pub faulty_until: Time,
+    /// The commit that is being judged, decoded once.
+    pub incoming: Option<ProgressMap>,
+}
+
+#[derive(Default)]
+pub(super) struct Partition {
+    pub unended: BTreeSet<i64>,
+    /// The latest stored commit.
+    pub commit: Option<ProgressMap>,
+    pub expects_late_commit: bool,
+    lanes: BTreeMap<Vec<u8>, usize>,
+    disruptions: u32,
+    assignments: u32,
+    /// Whether it was added after the group had begun.
+    is_new: bool,
+    has_had_calls: bool,
+    pub last_activity: Time,
+    /// The time of the latest status, if that showed it free to move, and nothing has disturbed it since.
+    pub free_at: Option<Time>,
+}
+
+/// The records that must run one after another.
+#[derive(Default)]
+pub(super) struct Lane {
+    pub offsets: Vec<i64>,
+    /// The index of the record that an owner called last.
+    pub cursor: Option<usize>,
+    pub running: Option<(MemberId, i64)>,
+}
+
+pub(super) struct Record {
+    pub payload: Payload,
+    pub produced: Time,
+    /// Its lane, and its index there.
+    pub lane: Option<(usize, usize)>,
+    pub ended: Option<Time>,
+    /// Whether nothing more is owed to it: it was deleted, or lies before the group's start.
+    pub is_void: bool,
+    /// Whether a replay may pass over it without a call.
+    pub is_passable: bool,
+    missing_outputs: BTreeSet<usize>,
+    /// An owner's latest call.
+    pub call: Option<Call>,
+    pub first_failure: Option<Time>,
+    failures_counted: u32,
+    pub was_invalid: bool,
+    pub was_exhausted: bool,
+    /// The shortest deadline among the ladders under which it was `unavailable` or `later`.
+    pub deadline: Option<Duration>,
+    /// Lower bounds on what its owner has counted.
+    immediates: u32,
+    backoffs: i32,
+    pub assignments_at_first_failure: u32,
+}
+
+pub(super) struct Call {
+    pub attempt: u32,
+    pub ending: Option<Ending>,
+    /// The soonest that the next call may start.
+    pub due: Time,
+    /// Whether the record has ended since the call began.
+    pub has_ended_it: bool,
+    disruptions: Option<u32>,
+    assignments: u32,
+}
+
+impl<'a> Facts<'a> {
+    pub fn new(conditions: Conditions<'a>) -> Self {
+        let (records, partitions, ousted) = Default::default();
+        Self {
+            conditions,
+            records,
+            partitions,
+            lanes: Vec::new(),
+            ousted,
+            faulty_until: Time::default(),
+            incoming: None,
+        }
+    }
+
+    pub fn ladder(&self, position: Position, rule: Option<usize>) -> &'a Ladder {
+        self.conditions.plan.topics[position.partition.topic].policy.ladder(rule)
+    }
+
+    /// Whether a fault may have wiped out what the owner knew of the record's latest call.
+    pub fn is_disturbed(&self, position: Position) -> bool {
+        let disruptions = Some(self.partitions[&position.partition].disruptions);
+        self.conditions.maps_overflow
+            || self.records[&position].call.as_ref().is_none_or(|call| call.disruptions != disruptions)
+    }
+
+    pub fn has_moved_since_call(&self, position: Position) -> bool {
+        let assignments = self.partitions[&position.partition].assignments;
+        self.records[&position].call.as_ref().is_none_or(|call| call.assignments != assignments)
+    }
+
+    pub fn gives_up_by(&self, position: Position, choice: GiveUp) -> bool {
+        self.conditions.plan.topics[position.partition.topic].policy.ladders().any(|ladder| ladder.give_up == choice)
+    }
+
+    /// Whether it may have stopped its member under `give_up = "stop"`, which the next owner answers with a call.
+    pub fn may_have_restarted(&self, position: Position) -> bool {
+        self.gives_up_by(position, GiveUp::Stop)
+            && self.records[&position].is_passable
+            && self.has_moved_since_call(position)
+    }
+
+    pub fn has_moved_since_first_failure(&self, position: Position) -> bool {
+        self.records[&position].assignments_at_first_failure != self.partitions[&position.partition].assignments
+    }
+
+    /// What the latest commit says of a record's failures.
+    pub fn committed_failure(&self, position: Position) -> Option<(History, Standing)> {
+        let holes = &self.partitions[&position.partition].commit.as_ref()?.holes;
+        holes[holes.binary_search_by_key(&position.offset, |hole| hole.offset).ok()?].failed
+    }
+
+    pub fn partition_of(&self, status: &PartitionStatus) -> PartitionId {
+        let topic = self.conditions.plan.topics.iter().position(|topic| *topic.name == status.topic);
+        PartitionId { topic: topic.expect("a member reads only the plan's topics"), partition: status.partition }
+    }
+
+    /// What must be known before an event is judged.
+    pub fn prepare(&mut self, event: &Event) {
+        let Event::Committed(id, commit) = event else { return };
+        self.incoming = Some(decode(commit));
+        let partition = self.partitions.entry(*id).or_default();
+        let starts_at_end = self.conditions.plan.settings.start == Start::Latest && !partition.is_new;
+        if starts_at_end && partition.commit.is_none() && !partition.has_had_calls {
+            let before: Vec<_> = partition.unended.range(..commit.offset).copied().collect();
+            before.into_iter().for_each(|offset| self.void(Position { partition: *id, offset }));
+        }
+    }
+
+    pub fn apply(&mut self, now: Time, event: &Event) {
+        match *event {
+            Event::Produced(position, ref payload) => self.add(now, position, payload),
+            Event::Deleted(position) => self.void(position),
+            Event::PartitionAdded(id) => {
+                let has_begun =
+                    self.partitions.iter().any(|(other, it)| other.topic == id.topic && it.commit.is_some());
+                self.partition(id).is_new = has_begun;
+            }
+            Event::Assigned(_, id) => {
+                let partition = self.partition(id);
+                partition.assignments += 1;
+                (partition.last_activity, partition.free_at) = (now, None);
+            }
+            Event::CallStarted(member, position, attempt) => self.start_call(now, member, position, attempt),
+            Event::CallEnded(member, position, ending) => self.end_call(now, member, position, ending),
+            Event::Emitted(position, index) => {
+                let missing = &mut self.record(position).missing_outputs;
+                if missing.remove(&index) && missing.is_empty() {
+                    self.end(now, position);
+                }
+            }
+            Event::DeadLettered(position, ..) | Event::Skipped(position, _) => self.end(now, position),
+            Event::Committed(id, _) => {
+                let commit = self.incoming.take();
+                let partition = self.partition(id);
+                (partition.commit, partition.expects_late_commit) = (commit, false);
+            }
+            Event::Observed(_, ref status, _) => {
+                let has_room = status.partitions.iter().map(|it| it.running).sum::<usize>()
+                    < self.conditions.plan.settings.concurrency;
+                for observed in &status.partitions {
+                    let is_free = has_room && observed.problem.is_none() && now > self.faulty_until;
+                    self.partition(self.partition_of(observed)).free_at = is_free.then_some(now);
+                }
+            }
+            Event::Fault(until) => {
+                self.faulty_until = self.faulty_until.max(until);
+                self.partitions.values_mut().for_each(|partition| partition.free_at = None);
+            }
+            Event::Disrupted(id) => self.partition(id).disruptions += 1,
+            Event::LateCommit(id) => self.partition(id).expects_late_commit = true,
+            Event::Ousted(member, can_know) => {
+                self.ousted.insert(member, can_know);
+                self.lanes.iter_mut().for_each(|lane| _ = lane.running.take_if(|(runner, _)| *runner == member));
+            }
+            Event::Rejoined(member) => _ = self.ousted.remove(&member),
+            Event::FellOut(_) | Event::Stopped(..) | Event::Note(_) => {}
+        }
+    }
+
+    fn partition(&mut self, id: PartitionId) -> &mut Partition {
+        self.partitions.entry(id).or_default()
+    }
+
+    fn record(&mut self, position: Position) -> &mut Record {
+        self.records.get_mut(&position).expect("`no loss` refuses a record that was never produced")
+    }
+
+    fn add(&mut self, now: Time, position: Position, payload: &Payload) {
+        let partition = self.partitions.entry(position.partition).or_default();
+        partition.unended.insert(position.offset);
+        let key = match self.conditions.plan.settings.ordering {
+            Ordering::Key => payload.key(),
+            Ordering::Partition => Some(&[][..]),
+            Ordering::None => None,
+        };
+        let lane = key.map(|key| {
+            let lane = *partition.lanes.entry(key.to_vec()).or_insert(self.lanes.len());
+            self.lanes.resize_with(self.lanes.len().max(lane + 1), Lane::default);
+            self.lanes[lane].offsets.push(position.offset);
+            (lane, self.lanes[lane].offsets.len() - 1)
+        });
+        let record = Record {
+            payload: payload.clone(),
+            produced: now,
+            lane,
+            ended: None,
+            is_void: false,
+            is_passable: false,
+            missing_outputs: BTreeSet::new(),
+            call: None,
+            first_failure: None,
+            failures_counted: 0,
+            was_invalid: false,
+            was_exhausted: false,
+            deadline: None,
+            immediates: 0,
+            backoffs: 0,
+            assignments_at_first_failure: 0,
+        };
+        self.records.insert(position, record);
+    }
+
+    fn void(&mut self, position: Position) {
+        let record = self.record(position);
+        (record.is_void, record.is_passable) = (true, true);
+        self.partition(position.partition).unended.remove(&position.offset);
+    }
+
+    fn end(&mut self, now: Time, position: Position) {
+        let record = self.record(position);
+        record.ended = Some(now);
+        record.call.iter_mut().for_each(|call| call.has_ended_it = call.ending.is_some());
+        let partition = self.partition(position.partition);
+        partition.unended.remove(&position.offset);
+        partition.last_activity = now;
+    }
+
+    fn start_call(&mut self, now: Time, member: MemberId, position: Position, attempt: u32) {
+        let (is_disturbed, is_zombie) =
+            (self.is_disturbed(position) || self.may_have_restarted(position), self.ousted.contains_key(&member));
+        let partition = self.partition(position.partition);
+        (partition.has_had_calls, partition.last_activity) = (true, now);
+        let (disruptions, assignments) = (Some(partition.disruptions), partition.assignments);
+        let record = self.record(position);
+        if is_zombie {
+            record.is_passable = true;
+            record.call.iter_mut().for_each(|call| call.disruptions = None);
+            return;
+        }
+        if is_disturbed {
+            (record.immediates, record.backoffs) = (0, 0);
+        }
+        record.call = Some(Call { attempt, ending: None, due: now, has_ended_it: false, disruptions, assignments });
+        if let Some((lane, index)) = record.lane {
+            (self.lanes[lane].cursor, self.lanes[lane].running) = (Some(index), Some((member, position.offset)));
+        }
+    }
+
+    fn end_call(&mut self, now: Time, member: MemberId, position: Position, ending: Ending) {
+        let is_zombie = self.ousted.contains_key(&member);
+        self.partition(position.partition).last_activity = now;
+        if let Some((lane, _)) = self.records[&position].lane {
+            self.lanes[lane].running.take_if(|running| *running == (member, position.offset));
+        }
+        let due = match ending {
+            Ending::Failed { verdict, rule, after } => self.fail(now, position, verdict, rule, after, is_zombie),
+            _ => now,
+        };
+        let record = self.record(position);
+        match &mut record.call {
+            Some(call) if is_zombie => call.disruptions = None,
+            Some(call) => (call.ending, call.due) = (Some(ending), due),
+            None => {}
+        }
+        match ending {
+            Ending::Handled(0) => self.end(now, position),
+            Ending::Handled(outputs) if !is_zombie || record.missing_outputs.is_empty() => {
+                record.missing_outputs.extend(0..outputs)
+            }
+            _ => {}
+        }
+    }
+
+    /// Books a failure, and returns the soonest that the documented ladder lets the next call start.
+    fn fail(
+        &mut self,
+        now: Time,
+        position: Position,
+        verdict: Verdict,
+        rule: Option<usize>,
+        after: Option<Duration>,
+        is_zombie: bool,
+    ) -> Time {
+        let (ladder, assignments) = (self.ladder(position, rule), self.partition(position.partition).assignments);
+        let deadline_has_moved = self.conditions.clocks_differ && self.has_moved_since_first_failure(position);
+        let record = self.record(position);
+        if record.first_failure.is_none() {
+            (record.first_failure, record.assignments_at_first_failure) = (Some(now), assignments);
+        }
+        match verdict {
+            Verdict::Invalid => {
+                record.was_invalid = true;
+                record.failures_counted += 1;
+            }
+            Verdict::Transient | Verdict::Retry => {
+                record.failures_counted += 1;
+                record.was_exhausted |= record.failures_counted >= ladder.attempts;
+            }
+            Verdict::Unavailable | Verdict::Later => {
+                record.deadline = Some(record.deadline.map_or(ladder.deadline, |other| other.min(ladder.deadline)));
+            }
+            Verdict::Ok | Verdict::Stop => {}
+        }
+        record.is_passable |= record.was_invalid || record.was_exhausted || record.deadline.is_some();
+
+        let asked = after.filter(|wait| !wait.is_zero());
+        match (verdict, asked) {
+            _ if is_zombie => now,
+            (Verdict::Ok | Verdict::Stop | Verdict::Invalid, _) => now,
+            (Verdict::Transient, None) if record.immediates < ladder.immediate => {
+                record.immediates += 1;
+                now
+            }
+            (Verdict::Later, Some(_)) if deadline_has_moved => now,
+            (Verdict::Later, Some(wait)) => (now + wait).min(record.first_failure.unwrap_or(now) + ladder.deadline),
+            _ => {
+                let delay = (ladder.initial.as_secs_f64() * ladder.multiplier.powi(record.backoffs.min(64)))
+                    .min(ladder.max.as_secs_f64());
+                record.backoffs += 1;
+                now + Duration::from_secs_f64(delay * (1.0 - ladder.jitter))
+                    .max(asked.unwrap_or_default().min(ladder.max))
+            }
+        }
+    }
+}
+
+/// A commit as a new owner would take it. Times in it stay as the writer's clock had them.
+fn decode(commit: &Commit) -> ProgressMap {
+    let plain = ProgressMap { topic: 0, began: 0, holes: Vec::new(), end: commit.offset };
+    ProgressMap::decode(commit.offset, &commit.metadata, Time::from_millis(u64::MAX)).unwrap_or(plain)
+}
+
+/// Whether a new owner would pass over `offset`.
+pub(super) fn covers(map: &ProgressMap, offset: i64) -> bool {
+    offset < map.end && map.holes.binary_search_by_key(&offset, |hole| hole.offset).is_err()
+}

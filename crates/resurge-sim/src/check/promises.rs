@@ -1,0 +1,303 @@
+//! One function for each promise.
+
+use std::time::Duration;
+
+use resurge_core::engine::PartitionId;
+use resurge_core::progress::Standing;
+use resurge_core::settings::GiveUp;
+use resurge_core::time::{Human, Time};
+use resurge_core::verdict::{Reason, Verdict};
+
+use super::Breach;
+use super::facts::{Facts, covers};
+use crate::history::{Ending, Event, Named, Position};
+
+/// Status lists a call or a write after a second, so after this long something must be listed.
+const QUIET: Duration = Duration::from_millis(1500);
+
+/// What the docs allow a stop beyond `shutdown_timeout`.
+const STOP_GRACE: Duration = Duration::from_secs(2);
+
+/// Times are cut to microseconds on their way.
+const ROUNDING: Duration = Duration::from_micros(2);
+
+type Checked = Result<(), Breach>;
+
+macro_rules! require {
+    ($holds:expr, $position:expr, $($detail:tt)*) => {
+        if !$holds {
+            return Err(Breach($position.into(), format!($($detail)*)));
+        }
+    };
+}
+
+/// The call that `event` starts, if an owner starts it.
+fn owners_call(facts: &Facts<'_>, event: Option<&Event>) -> Option<(Position, u32)> {
+    match event? {
+        Event::CallStarted(member, position, attempt) if !facts.ousted.contains_key(member) => {
+            Some((*position, *attempt))
+        }
+        _ => None,
+    }
+}
+
+fn unended<'a>(facts: &'a Facts<'_>, partition: PartitionId) -> impl Iterator<Item = Position> + 'a {
+    facts
+        .partitions
+        .get(&partition)
+        .into_iter()
+        .flat_map(move |it| it.unended.iter().map(move |&offset| Position { partition, offset }))
+}
+
+/// No commit covers a record that hasn't ended, and nothing is dropped unless a setting says so.
+pub(super) fn no_loss(facts: &Facts<'_>, _: Time, event: Option<&Event>) -> Checked {
+    match (event, &facts.incoming) {
+        (Some(Event::Committed(partition, _)), Some(map)) => {
+            for position in unended(facts, *partition).take_while(|position| position.offset < map.end) {
+                require!(
+                    !covers(map, position.offset),
+                    position,
+                    "is committed, and is neither handled nor dead-lettered"
+                );
+            }
+        }
+        (Some(Event::CallStarted(_, position, _) | Event::DeadLettered(position, ..)), _) => {
+            require!(facts.records.contains_key(position), *position, "was never produced, or was aborted");
+        }
+        (Some(Event::Skipped(position, _)), _) => {
+            require!(facts.gives_up_by(*position, GiveUp::Skip), *position, "is dropped, and no setting says so");
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+/// One call per key at a time, after the key's earlier records. A replay leaves no later record out.
+pub(super) fn key_order(facts: &Facts<'_>, _: Time, event: Option<&Event>) -> Checked {
+    if let Some(Event::CallStarted(member, position, _)) = event {
+        require!(
+            facts.ousted.get(member) != Some(&true),
+            *position,
+            "is called by m{member}, which lost it while frozen"
+        );
+    }
+    let sibling = |position: Position, offset| Position { offset, ..position };
+    if let Some((position, _)) = owners_call(facts, event)
+        && let Some((lane, index)) = facts.records[&position].lane
+    {
+        let lane = &facts.lanes[lane];
+        if let Some((member, offset)) = lane.running {
+            require!(false, position, "is called while m{member} still runs offset {offset}, of the same key");
+        }
+        for earlier in lane.cursor.unwrap_or(0).min(index)..index {
+            let (offset, is_passed) = (lane.offsets[earlier], lane.cursor != Some(earlier));
+            let record = &facts.records[&sibling(position, offset)];
+            require!(
+                record.ended.is_some() || record.is_void,
+                position,
+                "is called before offset {offset}, of the same key, has ended"
+            );
+            require!(!is_passed || record.is_passable, position, "is called in a replay that left out offset {offset}");
+        }
+    }
+    if event.is_none() {
+        for (&position, record) in
+            facts.records.iter().filter(|(_, record)| record.ended.is_some() && !record.is_passable)
+        {
+            let was_left_out = record.lane.is_some_and(|(lane, index)| facts.lanes[lane].cursor < Some(index));
+            require!(!was_left_out, position, "was left out of its key's replay");
+        }
+    }
+    Ok(())
+}
+
+/// Attempts count on through restarts and rebalances, and stop at the cap.
+pub(super) fn bounded_attempts(facts: &Facts<'_>, _: Time, event: Option<&Event>) -> Checked {
+    let Some((position, attempt)) = owners_call(facts, event) else { return Ok(()) };
+    let mut ladders = facts.conditions.plan.topics[position.partition.topic].policy.ladders();
+    let restarts_add = facts.gives_up_by(position, GiveUp::Stop);
+    require!(
+        restarts_add || ladders.any(|ladder| attempt <= ladder.attempts),
+        position,
+        "gets attempt {attempt}, past the cap"
+    );
+
+    let committed = facts.committed_failure(position).map_or(0, |(history, _)| history.attempts);
+    require!(attempt > committed, position, "gets attempt {attempt}, though {committed} are committed as used");
+    let Some(call) = facts.records[&position].call.as_ref().filter(|_| !facts.is_disturbed(position)) else {
+        return Ok(());
+    };
+    let mut expected = call.attempt;
+    if let Some(Ending::Failed {
+        verdict: verdict @ (Verdict::Transient | Verdict::Retry | Verdict::Invalid),
+        rule,
+        ..
+    }) = call.ending
+    {
+        expected += 1;
+        // A new owner may call an invalid record whose dead letter isn't confirmed, to learn the error.
+        let may_call = call.attempt < facts.ladder(position, rule).attempts
+            && (verdict != Verdict::Invalid || facts.has_moved_since_call(position));
+        require!(may_call || restarts_add, position, "is called again after attempt {} was its last", call.attempt);
+    }
+    require!(attempt == expected, position, "gets attempt {attempt}, where {expected} is next");
+    Ok(())
+}
+
+/// No retry runs before the ladder, or the handler, said that it may.
+pub(super) fn never_early(facts: &Facts<'_>, now: Time, event: Option<&Event>) -> Checked {
+    let Some((position, _)) = owners_call(facts, event) else { return Ok(()) };
+    let (is_disturbed, clocks_differ) = (facts.is_disturbed(position), facts.conditions.clocks_differ);
+    let due = match (&facts.records[&position].call, facts.committed_failure(position)) {
+        _ if facts.may_have_restarted(position)
+            || (clocks_differ && (is_disturbed || facts.has_moved_since_call(position))) =>
+        {
+            return Ok(());
+        }
+        (Some(call), _) if !is_disturbed => call.due,
+        // A map rounds up to the millisecond.
+        (_, Some((_, Standing::Due(due)))) => due.minus(Duration::from_millis(1)),
+        _ => return Ok(()),
+    };
+    require!(now + ROUNDING >= due, position, "is called {:?} before it is due", due.since(now));
+    Ok(())
+}
+
+/// Only a record's own failures make it a dead letter, or make it wait.
+pub(super) fn no_bystanders(facts: &Facts<'_>, now: Time, event: Option<&Event>) -> Checked {
+    match event {
+        Some(Event::DeadLettered(position, reason, _) | Event::Skipped(position, reason)) => {
+            let record = &facts.records[position];
+            let is_deserved = match reason {
+                Reason::Invalid => record.was_invalid,
+                Reason::Exhausted => record.was_exhausted,
+                _ => record.first_failure.zip(record.deadline).is_some_and(|(first, deadline)| {
+                    now >= first + deadline
+                        || (facts.conditions.clocks_differ && facts.has_moved_since_first_failure(*position))
+                }),
+            };
+            require!(is_deserved, *position, "is given up as {reason}, which its own failures don't make it");
+        }
+        Some(Event::Observed(_, status, _)) if facts.conditions.plan.rates.is_empty() => {
+            let has_room = status.partitions.iter().map(|it| it.running).sum::<usize>()
+                < facts.conditions.plan.settings.concurrency;
+            for id in
+                status.partitions.iter().filter(|it| has_room && it.problem.is_none()).map(|it| facts.partition_of(it))
+            {
+                let Some(free_at) = facts.partitions.get(&id).and_then(|partition| partition.free_at) else { continue };
+                for position in unended(facts, id) {
+                    let is_passed_over = runnable_since(facts, position)
+                        .is_some_and(|since| since.max(free_at) + QUIET <= now && since <= free_at);
+                    require!(!is_passed_over, position, "waits, though its key is free and so is its member");
+                }
+            }
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+/// Since when nothing has stood before a record that was never called.
+fn runnable_since(facts: &Facts<'_>, position: Position) -> Option<Time> {
+    let record = Some(&facts.records[&position]).filter(|record| record.call.is_none() && !record.is_passable)?;
+    let Some((lane, index @ 1..)) = record.lane else { return Some(record.produced) };
+    let earlier = Position { offset: facts.lanes[lane].offsets[index - 1], ..position };
+    let is_over = facts.lanes[lane].cursor == Some(index - 1) && !facts.is_disturbed(earlier);
+    let earlier = &facts.records[&earlier];
+    earlier
+        .ended
+        .filter(|_| is_over && earlier.call.as_ref().is_some_and(|call| call.has_ended_it))
+        .map(|ended| ended.max(record.produced))
+}
+
+/// Only a fault costs a member its place.
+pub(super) fn stays_in_the_group(facts: &Facts<'_>, now: Time, event: Option<&Event>) -> Checked {
+    if let Some(Event::FellOut(member)) = event {
+        require!(
+            now <= facts.faulty_until || facts.ousted.contains_key(member),
+            None,
+            "m{member} fell out, and no fault explains it"
+        );
+    }
+    Ok(())
+}
+
+/// Without a fault nothing finished runs again, offsets don't fall, and a stop keeps its deadline.
+pub(super) fn clean_hand_over(facts: &Facts<'_>, _: Time, event: Option<&Event>) -> Checked {
+    if let Some((position, _)) = owners_call(facts, event) {
+        let has_ended = facts.records[&position].call.as_ref().is_some_and(|call| call.has_ended_it);
+        require!(
+            !has_ended || facts.is_disturbed(position),
+            position,
+            "runs again, though it had ended and there was no fault"
+        );
+        let is_committed =
+            facts.partitions[&position.partition].commit.as_ref().is_some_and(|map| covers(map, position.offset));
+        require!(!is_committed, position, "runs again, though it is committed");
+    }
+    match event {
+        Some(Event::Committed(id, commit)) => {
+            let partition = &facts.partitions[id];
+            let before = partition.commit.as_ref().map_or(0, |map| map.base());
+            require!(
+                commit.offset >= before || partition.expects_late_commit,
+                None,
+                "{}'s offset falls from {before} to {}",
+                Named(*id),
+                commit.offset
+            );
+        }
+        Some(Event::Stopped(member, took)) => {
+            let is_in_time = *took <= facts.conditions.plan.settings.shutdown_timeout + STOP_GRACE;
+            require!(is_in_time, None, "m{member} took {} to stop", Human(*took));
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+pub(super) fn bounded_memory(facts: &Facts<'_>, _: Time, event: Option<&Event>) -> Checked {
+    if let Some(Event::Observed(member, _, bytes)) = event {
+        let budget = facts.conditions.plan.settings.memory;
+        require!(*bytes <= budget, None, "m{member} holds {bytes} bytes, of a budget of {budget}");
+    }
+    Ok(())
+}
+
+pub(super) fn faithful_copies(facts: &Facts<'_>, _: Time, event: Option<&Event>) -> Checked {
+    if let Some(Event::DeadLettered(position, _, copy)) = event {
+        require!(*copy == facts.records[position].payload, *position, "differs from its dead letter");
+    }
+    Ok(())
+}
+
+/// Status explains every standstill, and once faults stop everything ends and is committed.
+pub(super) fn never_silently_stuck(facts: &Facts<'_>, now: Time, event: Option<&Event>) -> Checked {
+    match event {
+        Some(Event::Observed(member, status, _)) if now > facts.faulty_until + QUIET => {
+            for observed in status.partitions.iter().filter(|it| it.unfinished > 0 && it.running == 0) {
+                let id = facts.partition_of(observed);
+                let has_moved = facts.partitions[&id].last_activity + QUIET > now;
+                let is_explained = observed.problem.is_some() || !observed.delayed.is_empty();
+                require!(
+                    has_moved || is_explained,
+                    None,
+                    "{} stands still, and m{member}'s status doesn't say why",
+                    Named(id)
+                );
+            }
+        }
+        None => {
+            for (&position, record) in facts.records.iter().filter(|(_, record)| !record.is_void) {
+                require!(record.ended.is_some(), position, "never ended");
+                let is_committed = facts.partitions[&position.partition]
+                    .commit
+                    .as_ref()
+                    .is_some_and(|map| map.base() > position.offset);
+                require!(is_committed, position, "was never committed");
+            }
+        }
+        _ => {}
+    }
+    Ok(())
+}

@@ -1,0 +1,171 @@
+//! What happened in a run, as seen from outside the engine.
+
+use std::fmt;
+use std::time::Duration;
+
+use resurge_core::engine::{Commit, PartitionId, Status};
+use resurge_core::progress::{ProgressMap, Standing};
+use resurge_core::record::Payload;
+use resurge_core::time::{Human, Time};
+use resurge_core::verdict::{Reason, Verdict};
+
+/// One process. A restart is a new one.
+pub type MemberId = usize;
+
+/// Where a record is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Position {
+    /// Its partition.
+    pub partition: PartitionId,
+    /// Its offset.
+    pub offset: i64,
+}
+
+/// Events in the order of their true times, whatever the members' clocks said.
+pub type History = Vec<(Time, Event)>;
+
+/// How a call ended, for the handler.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// It succeeded, with this many records to emit.
+    Handled(usize),
+    /// It failed, or timed out.
+    Failed {
+        /// Its verdict.
+        verdict: Verdict,
+        /// The rule whose ladder applies.
+        rule: Option<usize>,
+        /// The wait that the handler asked for.
+        after: Option<Duration>,
+    },
+    /// It was cancelled.
+    Cancelled,
+}
+
+/// One thing that happened.
+#[derive(Clone, Debug)]
+pub enum Event {
+    /// A record became readable.
+    Produced(Position, Payload),
+    /// Retention or compaction removed a record.
+    Deleted(Position),
+    /// A topic got a new partition.
+    PartitionAdded(PartitionId),
+    /// A member took a partition over.
+    Assigned(MemberId, PartitionId),
+    /// A call began, as this attempt.
+    CallStarted(MemberId, Position, u32),
+    /// A call ended.
+    CallEnded(MemberId, Position, Ending),
+    /// The broker stored this one of a record's outputs.
+    Emitted(Position, usize),
+    /// The broker stored a record's dead letter, which is this without the added headers.
+    DeadLettered(Position, Reason, Payload),
+    /// A member reported dropping a record.
+    Skipped(Position, Reason),
+    /// The broker stored a commit.
+    Committed(PartitionId, Commit),
+    /// A member's status, and the bytes that it was measured to hold.
+    Observed(MemberId, Box<Status>, u64),
+    /// A member lost its partitions, or was evicted.
+    FellOut(MemberId),
+    /// A member ended this long after it was asked to.
+    Stopped(MemberId, Duration),
+
+    /// A fault keeps members from Kafka, or from running, until this time.
+    Fault(Time),
+    /// Through a fault, what this partition's owner knew and hadn't committed may be gone.
+    Disrupted(PartitionId),
+    /// A commit for this partition that its sender had given up on is about to be stored.
+    LateCommit(PartitionId),
+    /// A member is dead or out of the group, and may not know. With `true` it has every means to: it was frozen.
+    Ousted(MemberId, bool),
+    /// A member that was ousted is in the group again.
+    Rejoined(MemberId),
+    /// Something for the reader of a trace.
+    Note(String),
+}
+
+/// Shows a partition as `t0/2`.
+#[derive(Clone, Copy, Debug)]
+pub struct Named(pub PartitionId);
+
+impl fmt::Display for Named {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "t{}/{}", self.0.topic, self.0.partition)
+    }
+}
+
+impl fmt::Display for Position {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}@{}", Named(self.partition), self.offset)
+    }
+}
+
+fn describe_commit(f: &mut fmt::Formatter<'_>, commit: &Commit) -> fmt::Result {
+    write!(f, "offset {}", commit.offset)?;
+    let map = ProgressMap::decode(commit.offset, &commit.metadata, Time::default());
+    let Some(map) = map.ok().filter(|map| !map.holes.is_empty()) else { return Ok(()) };
+    write!(f, ", and all below {} but", map.end)?;
+    for hole in map.holes.iter().take(12) {
+        match hole.failed {
+            None => write!(f, " {}", hole.offset),
+            Some((history, Standing::Due(_))) => write!(f, " {}(attempts {})", hole.offset, history.attempts),
+            Some((_, Standing::GivenUp { reason, .. })) => write!(f, " {}({reason})", hole.offset),
+        }?;
+    }
+    if map.holes.len() > 12 { write!(f, " and {} more", map.holes.len() - 12) } else { Ok(()) }
+}
+
+impl fmt::Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Produced(position, payload) => {
+                write!(f, "{position} is produced, with key {:?}", payload.key().map(String::from_utf8_lossy))
+            }
+            Self::Deleted(position) => write!(f, "{position} is deleted"),
+            Self::PartitionAdded(partition) => write!(f, "{} is added", Named(*partition)),
+            Self::Assigned(member, partition) => write!(f, "m{member} takes over {}", Named(*partition)),
+            Self::CallStarted(member, position, attempt) => write!(f, "m{member} calls {position}, attempt {attempt}"),
+            Self::CallEnded(member, position, ending) => {
+                write!(f, "m{member}'s call for {position} ")?;
+                match ending {
+                    Ending::Handled(0) => write!(f, "succeeds"),
+                    Ending::Handled(outputs) => write!(f, "succeeds, with {outputs} outputs"),
+                    Ending::Failed { verdict, after: None, .. } => write!(f, "fails as {verdict}"),
+                    Ending::Failed { verdict, after: Some(wait), .. } => {
+                        write!(f, "fails as {verdict}, asking for {}", Human(*wait))
+                    }
+                    Ending::Cancelled => write!(f, "is cancelled"),
+                }
+            }
+            Self::Emitted(position, index) => write!(f, "the broker stores output {index} of {position}"),
+            Self::DeadLettered(position, reason, _) => {
+                write!(f, "the broker stores {position}'s dead letter: {reason}")
+            }
+            Self::Skipped(position, reason) => write!(f, "{position} is skipped: {reason}"),
+            Self::Committed(partition, commit) => {
+                write!(f, "the broker commits {} at ", Named(*partition))?;
+                describe_commit(f, commit)
+            }
+            Self::Observed(member, status, bytes) => {
+                write!(f, "m{member} holds {bytes} bytes")?;
+                let mut problems = status.partitions.iter().filter_map(|it| Some((it, it.problem.as_ref()?)));
+                problems.try_for_each(|(it, problem)| write!(f, "; {}/{}: {problem}", it.topic, it.partition))
+            }
+            Self::FellOut(member) => write!(f, "m{member} falls out of the group"),
+            Self::Stopped(member, took) => write!(f, "m{member} has stopped, in {}", Human(*took)),
+            Self::Fault(_) => write!(f, "a fault is under way"),
+            Self::Disrupted(partition) => write!(f, "{}'s uncommitted progress may be gone", Named(*partition)),
+            Self::LateCommit(partition) => write!(f, "an old commit for {} arrives", Named(*partition)),
+            Self::Ousted(member, _) => write!(f, "m{member} is out of the group"),
+            Self::Rejoined(member) => write!(f, "m{member} joins again"),
+            Self::Note(text) => f.write_str(text),
+        }
+    }
+}
+
+/// `events` as lines, each with the seconds since `start`.
+pub fn trace<'a>(start: Time, events: impl IntoIterator<Item = &'a (Time, Event)>) -> String {
+    events.into_iter().map(|(time, event)| format!("{:11.6}  {event}\n", time.since(start).as_secs_f64())).collect()
+}

@@ -1,0 +1,250 @@
+//! Whole runs, each decided by one number: the settings, the records, the handler's behaviour and the faults.
+
+mod handlers;
+mod scenario;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use resurge_core::engine::PartitionId;
+use resurge_core::plan::Plan;
+use resurge_core::time::Time;
+
+use crate::broker::Broker;
+use crate::check::{Conditions, check};
+use crate::history::{Event, History, trace};
+use crate::world::{Fault, World, start_time};
+use handlers::Scripted;
+use scenario::{Happening, Scenario};
+
+/// How often dead members are replaced, and statuses read.
+const SUPERVISION_INTERVAL: Duration = Duration::from_secs(2);
+
+/// How long the group gets to settle once the faults have stopped.
+const SETTLING_TIME_MAX: Duration = Duration::from_secs(3600);
+
+/// A seed whose run broke a promise, or panicked.
+#[derive(Clone, Debug)]
+pub struct Failed {
+    /// The seed.
+    pub seed: u64,
+    /// What went wrong.
+    pub cause: String,
+}
+
+/// What a run went through, to show that the seeds reach what they are meant to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Totals {
+    /// Runs.
+    pub seeds: u64,
+    /// Calls.
+    pub calls: u64,
+    /// Dead letters.
+    pub dead_letters: u64,
+    /// Partitions taken over.
+    pub take_overs: u64,
+    /// Times that a fault may have wiped out uncommitted progress.
+    pub disruptions: u64,
+    /// Statuses that showed a progress map full.
+    pub full_maps: u64,
+    /// Statuses that showed a partition paused for memory.
+    pub pauses: u64,
+}
+
+impl Totals {
+    fn add(&mut self, history: &History) {
+        self.seeds += 1;
+        for (_, event) in history {
+            match event {
+                Event::CallStarted(..) => self.calls += 1,
+                Event::DeadLettered(..) => self.dead_letters += 1,
+                Event::Assigned(..) => self.take_overs += 1,
+                Event::Disrupted(_) => self.disruptions += 1,
+                Event::Observed(_, status, _) => {
+                    let has = |words| {
+                        status
+                            .partitions
+                            .iter()
+                            .any(|it| it.problem.as_ref().is_some_and(|problem| problem.contains(words)))
+                    };
+                    self.full_maps += u64::from(has("map is full"));
+                    self.pauses += u64::from(has("paused"));
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+/// Runs these seeds on all cores, and gives the lowest that fails.
+pub fn run_all(seeds: std::ops::Range<u64>) -> Result<Totals, Failed> {
+    let (next, end, totals) =
+        (AtomicU64::new(seeds.start), AtomicU64::new(seeds.end), std::sync::Mutex::new(Totals::default()));
+    let work = || loop {
+        let seed = next.fetch_add(1, Ordering::Relaxed);
+        if seed >= end.load(Ordering::Relaxed) {
+            return None;
+        }
+        let (history, result) = run(seed, false);
+        if let Err((_, cause)) = result {
+            end.fetch_min(seed, Ordering::Relaxed);
+            return Some(Failed { seed, cause });
+        }
+        totals.lock().expect("adding doesn't panic").add(&history);
+    };
+    let failed = std::thread::scope(|scope| {
+        let threads: Vec<_> =
+            (0..std::thread::available_parallelism().map_or(1, usize::from)).map(|_| scope.spawn(work)).collect();
+        threads
+            .into_iter()
+            .filter_map(|thread| thread.join().expect("a run's panic is caught"))
+            .min_by_key(|failed| failed.seed)
+    });
+    failed.map_or_else(|| Ok(totals.into_inner().expect("adding doesn't panic")), Err)
+}
+
+/// A seed's scenario and its trace, up to the event that breaks a promise if one does.
+pub fn replay(seed: u64) -> String {
+    let (history, result) = run(seed, true);
+    let (end, verdict) = result.err().unwrap_or((history.len(), "every promise holds".to_owned()));
+    format!("{}\n{}{verdict}\n", Scenario::draw(seed), trace(start_time(), history.iter().take(end + 1)))
+}
+
+impl std::fmt::Display for Failed {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let replay = replay(self.seed);
+        let lines: Vec<_> = replay.lines().collect();
+        writeln!(
+            f,
+            "seed {} fails. The end of its trace:\n{}",
+            self.seed,
+            lines[lines.len().saturating_sub(40)..].join("\n")
+        )?;
+        write!(f, "Replay it whole with: cargo xtask sim --seed {}", self.seed)
+    }
+}
+
+/// The history, and for a failure the index of the event at fault and the cause.
+fn run(seed: u64, takes_notes: bool) -> (History, Result<(), (usize, String)>) {
+    let scenario = Scenario::draw(seed);
+    let mut broker = Broker::new(&scenario.partition_counts, scenario.protocol);
+    broker.group.metadata_length_max = scenario.metadata_length_max;
+    let mut world = World::new(broker, scenario.timing, Scripted::new(seed), seed);
+    world.takes_notes = takes_notes;
+    let played = catch_unwind(AssertUnwindSafe(|| Play::new(&scenario, &mut world, seed).play()));
+    let conditions = Conditions {
+        plan: &scenario.plan,
+        clocks_differ: !scenario.skew_max.is_zero(),
+        maps_overflow: scenario.maps_overflow(),
+    };
+    let checked = check(conditions, &world.history).map_err(|violation| (violation.index, violation.to_string()));
+    let end = world.history.len();
+    let result = match (played, checked) {
+        (_, Err(violation @ (index, _))) if index < end => Err(violation),
+        (Err(panic), _) => {
+            let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+            Err((end, format!("a panic: {}", text.unwrap_or_default())))
+        }
+        (Ok(false), Ok(())) => Err((end, "the lag never reached 0".to_owned())),
+        (Ok(_), checked) => checked,
+    };
+    (world.history, result)
+}
+
+/// Plays a scenario: the producer, the supervisor and the operator.
+struct Play<'a> {
+    scenario: &'a Scenario,
+    world: &'a mut World<Scripted>,
+    rng: fastrand::Rng,
+    plan: Arc<Plan>,
+    wanted_members: usize,
+    supervise_at: Time,
+}
+
+impl<'a> Play<'a> {
+    fn new(scenario: &'a Scenario, world: &'a mut World<Scripted>, seed: u64) -> Self {
+        let (rng, plan) = (fastrand::Rng::with_seed(!seed), scenario.plan.clone());
+        Self {
+            scenario,
+            world,
+            rng,
+            plan,
+            wanted_members: scenario.members,
+            supervise_at: start_time() + Duration::from_millis(1),
+        }
+    }
+
+    /// Returns whether the group settled.
+    fn play(mut self) -> bool {
+        for (after, happening) in &self.scenario.happenings {
+            self.run_until(start_time() + *after);
+            self.cause(happening);
+        }
+        self.run_until(start_time() + self.scenario.calm_after);
+        // An operator frees what is held or stops the group, by deploying with `give_up = "dead-letter"`.
+        if let Some(mended) = &self.scenario.mended_plan {
+            self.plan = mended.clone();
+            self.world.living().collect::<Vec<_>>().into_iter().for_each(|member| self.world.stop_member(member));
+        }
+        let limit = self.world.now() + SETTLING_TIME_MAX;
+        while self.world.now() < limit {
+            if self.world.has_no_lag() && self.world.is_quiet() {
+                return true;
+            }
+            self.run_until(self.supervise_at);
+        }
+        false
+    }
+
+    fn run_until(&mut self, end: Time) {
+        while self.supervise_at <= end {
+            self.world.run_until(self.supervise_at);
+            self.supervise_at = self.supervise_at + SUPERVISION_INTERVAL;
+            self.world.observe(self.scenario.record_bytes);
+            (self.world.living().count()..self.wanted_members).for_each(|_| self.start_member());
+        }
+        self.world.run_until(end);
+    }
+
+    fn start_member(&mut self) {
+        self.world.start_member(self.plan.clone(), self.scenario.skew_max.mul_f64(self.rng.f64()));
+    }
+
+    fn partition(&self, number: usize) -> PartitionId {
+        *self.world.broker.logs.keys().nth(number % self.world.broker.logs.len()).expect("it is in range")
+    }
+
+    fn cause(&mut self, happening: &Happening) {
+        let living: Vec<_> = self.world.living().collect();
+        let member = self.rng.choice(living);
+        let drawn = self.rng.usize(..);
+        let (partition, world) = (self.partition(drawn), &mut *self.world);
+        match (happening, member) {
+            (Happening::Produce { route, payload, script }, _) => {
+                let partition = self.partition(*route);
+                let position = self.world.produce(partition, payload.clone());
+                self.world.handlers.add(position, *script);
+            }
+            (Happening::Hide(count), _) => world.produce_hidden(partition, *count),
+            (Happening::AddPartition, _) => world.add_partition(partition.topic),
+            (Happening::Join, _) => {
+                self.wanted_members = (self.wanted_members + self.rng.usize(..2)).min(4);
+                self.start_member();
+            }
+            (Happening::HandlerOutage(lasts), _) => world.handlers.down_until = world.now() + *lasts,
+            (Happening::Retention, _) => {
+                let end = world.broker.log(partition).end();
+                world.inject(Fault::Retention(partition, self.rng.i64(0..=end)));
+            }
+            (Happening::Compaction, _) => world.inject(Fault::Compaction(partition)),
+            (Happening::Cluster(fault), _) => world.inject(*fault),
+            (Happening::Stop, Some(member)) => world.stop_member(member),
+            (Happening::Crash(steps), Some(member)) => world.inject(Fault::Crash(member, *steps)),
+            (Happening::Freeze(lasts), Some(member)) => world.inject(Fault::Freeze(member, *lasts)),
+            (Happening::Evict(is_unreported), Some(member)) => world.inject(Fault::Evict(member, *is_unreported)),
+            (_, None) => {}
+        }
+    }
+}

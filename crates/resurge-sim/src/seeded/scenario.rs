@@ -1,0 +1,270 @@
+//! Draws a scenario from a seed. Each seed turns whole kinds of trouble off, so that the rest meet more often.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
+
+use resurge_core::plan::Plan;
+use resurge_core::progress::LENGTH_MAX;
+use resurge_core::record::{Headers, Payload};
+use resurge_core::settings::{GiveUp, Ordering, Rate, Retry, Rule, Settings, Start};
+use resurge_core::verdict::Verdict;
+
+use super::handlers::{RULED_ERROR, Script, Trouble};
+use crate::broker::Protocol;
+use crate::world::{Fault, Timing};
+
+pub(super) struct Scenario {
+    pub plan: Arc<Plan>,
+    /// What an operator deploys once the faults have stopped, where the first plan would never settle.
+    pub mended_plan: Option<Arc<Plan>>,
+    pub partition_counts: Vec<usize>,
+    pub protocol: Protocol,
+    pub timing: Timing,
+    pub metadata_length_max: usize,
+    pub members: usize,
+    pub skew_max: Duration,
+    pub record_bytes: u64,
+    /// In the order of their times.
+    pub happenings: Vec<(Duration, Happening)>,
+    pub calm_after: Duration,
+}
+
+/// Where one concerns a member or a partition, that is drawn when it happens.
+pub(super) enum Happening {
+    Produce { route: usize, payload: Payload, script: Script },
+    Hide(i64),
+    AddPartition,
+    Join,
+    Stop,
+    Crash(u32),
+    Freeze(Duration),
+    Evict(bool),
+    HandlerOutage(Duration),
+    Retention,
+    Compaction,
+    Cluster(Fault),
+}
+
+struct Draw(fastrand::Rng);
+
+impl Draw {
+    fn percent(&mut self, chance: u32) -> bool {
+        self.0.u32(..100) < chance
+    }
+
+    fn one_of<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.0.usize(..choices.len())]
+    }
+
+    fn millis(&mut self, range: RangeInclusive<u64>) -> Duration {
+        Duration::from_millis(self.0.u64(range))
+    }
+
+    fn retry(&mut self) -> Retry {
+        let initial = self.millis(0..=1500);
+        Retry::default()
+            .attempts(self.0.u32(1..=5))
+            .immediate(self.0.u32(..=2))
+            .initial(initial)
+            .multiplier(self.one_of(&[1.0, 2.0, 3.5]))
+            .max(initial + self.millis(200..=4000))
+            .jitter(self.one_of(&[0.0, 0.5, 1.0]))
+            .deadline(self.millis(500..=12_000))
+    }
+
+    fn settings(&mut self, topics: usize, timing: &Timing) -> Settings {
+        let mut settings = Settings::default();
+        (settings.brokers, settings.group) = ("model".to_owned(), "group".to_owned());
+        settings.topics = (0..topics).map(|topic| format!("t{topic}")).collect();
+        settings.ordering =
+            self.one_of(&[Ordering::Key, Ordering::Key, Ordering::Key, Ordering::Partition, Ordering::None]);
+        settings.start = if self.percent(20) { Start::Latest } else { Start::Earliest };
+        settings.concurrency = self.one_of(&[1, 2, 4, 16, 64]);
+        settings.shutdown_timeout = self.one_of(&[0, 200, 2000, 25_000].map(Duration::from_millis));
+        settings.handler.timeout = Some(self.millis(500..=6000));
+        settings.handler.rate =
+            self.percent(10).then(|| Rate { calls: self.0.u32(5..200), per: Duration::from_secs(1) });
+        settings
+            .kafka
+            .insert("max.poll.interval.ms".to_owned(), timing.rebalance_timeout.as_millis().to_string().into());
+        let give_up = [GiveUp::Skip, GiveUp::Hold, GiveUp::Stop].get(self.0.usize(..12)).copied();
+        settings.retry = self.retry().give_up(give_up.unwrap_or(GiveUp::DeadLetter));
+        if self.percent(30) {
+            let mut rule = Rule::default().verdict(self.one_of(&[
+                Verdict::Ok,
+                Verdict::Retry,
+                Verdict::Unavailable,
+                Verdict::Invalid,
+            ]));
+            (rule.error, rule.backoff) = (Some(RULED_ERROR.to_owned()), self.retry());
+            settings.rule.push(rule);
+        }
+        settings
+    }
+
+    fn script(&mut self, failing: u32, call_time_max: Duration, emitting: u32) -> Script {
+        let troubles = [
+            Trouble::Always(Verdict::Transient),
+            Trouble::Always(Verdict::Retry),
+            Trouble::Always(Verdict::Unavailable),
+            Trouble::Always(Verdict::Invalid),
+            Trouble::Mixed,
+            Trouble::Mixed,
+            Trouble::Ruled,
+            Trouble::Hangs,
+        ];
+        let (trouble, failures) = match self.percent(failing) {
+            true if self.percent(2) => (Trouble::Always(Verdict::Stop), 1),
+            true => (self.one_of(&troubles), self.one_of(&[1, 1, 2, 3, 6, 40])),
+            false => (Trouble::Mixed, 0),
+        };
+        let outputs = if self.percent(emitting) { self.0.usize(1..=2) } else { 0 };
+        Script {
+            failures,
+            trouble,
+            call_time_max: if self.percent(10) { 20 * call_time_max } else { call_time_max },
+            outputs,
+        }
+    }
+
+    fn records(
+        &mut self,
+        count: usize,
+        keys: usize,
+        failing: u32,
+        span: Duration,
+        value_bytes: usize,
+    ) -> Vec<(Duration, Happening)> {
+        let (call_time_max, emitting) =
+            (self.one_of(&[0, 5, 50, 300].map(Duration::from_millis)), self.one_of(&[0, 0, 30]));
+        let backlog = self.one_of(&[0, 30, 100]);
+        let record = |_| {
+            let (route, mut headers) = (self.0.usize(..keys), Headers::default());
+            let forms = [None, Some(&b""[..]), Some(&b"\xff"[..])];
+            (0..self.0.usize(..3)).for_each(|_| headers.push(b"twin", self.one_of(&forms)));
+            let key = Some(format!("k{route}")).filter(|_| !self.percent(5));
+            let value = Some(vec![self.0.u8(..); value_bytes]).filter(|_| !self.percent(5));
+            let payload = Payload::new(key.as_deref().map(str::as_bytes), value.as_deref(), &headers);
+            let time = if self.percent(backlog) { Duration::ZERO } else { span.mul_f64(self.0.f64()) };
+            (time, Happening::Produce { route, payload, script: self.script(failing, call_time_max, emitting) })
+        };
+        (0..count).map(record).collect()
+    }
+
+    fn trouble(&mut self, kind: usize) -> Happening {
+        let lasts = self.millis(50..=8000);
+        match kind {
+            0 => Happening::Hide(self.one_of(&[1, 1, 5, 100_000])),
+            1 => Happening::AddPartition,
+            2 | 3 => Happening::Join,
+            4 | 5 => Happening::Stop,
+            6 | 7 => Happening::Crash(self.one_of(&[0, 1, 2, 3, 5, 8, 20])),
+            8 => Happening::Freeze(lasts),
+            9 => Happening::Evict(self.percent(30)),
+            10 => Happening::HandlerOutage(lasts),
+            11 => Happening::Retention,
+            12 => Happening::Compaction,
+            13 => Happening::Cluster(Fault::Outage(lasts)),
+            14 => Happening::Cluster(Fault::Commits(lasts)),
+            15 => Happening::Cluster(Fault::Writes(lasts)),
+            16 => Happening::Cluster(Fault::Fetches(lasts)),
+            17 => Happening::Cluster(Fault::BusyWorkers(2 * lasts)),
+            _ => Happening::Cluster(Fault::DeleteDeadLetterTopic),
+        }
+    }
+}
+
+const TROUBLE_KINDS: usize = 19;
+
+impl Scenario {
+    pub fn draw(seed: u64) -> Self {
+        let mut draw = Draw(fastrand::Rng::with_seed(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15)));
+        let timing = Timing {
+            latency: draw.one_of(&[0, 2, 30].map(Duration::from_millis)),
+            session_timeout: draw.millis(2500..=5000),
+            rebalance_timeout: draw.one_of(&[5, 10, 300].map(Duration::from_secs)),
+            fetch_records: draw.one_of(&[1, 5, 100]),
+        };
+        let span = draw.millis(1000..=12_000);
+        // Now and then, more records wait in one partition than its progress map holds.
+        let is_crowded = draw.0.u32(..200) == 0;
+        let partition_counts: Vec<_> = match is_crowded {
+            true => vec![1],
+            false => (0..draw.one_of(&[1, 1, 2])).map(|_| draw.0.usize(1..=3)).collect(),
+        };
+        let mut settings = draw.settings(partition_counts.len(), &timing);
+        let record_bytes = draw.one_of(&[8, 8, 1000]);
+        let mut happenings = if is_crowded {
+            (settings.concurrency, settings.ordering, settings.handler.rate) = (64, Ordering::Key, None);
+            draw.records(600, 2000, 90, span, record_bytes)
+        } else {
+            let (count, keys, failing) =
+                (draw.0.usize(1..=50), draw.one_of(&[1, 3, 10, 100]), draw.one_of(&[0, 10, 30, 70]));
+            draw.records(count, keys, failing, span, record_bytes)
+        };
+
+        let chance = draw.one_of(&[15, 40, 80]);
+        let kinds: Vec<_> = (0..TROUBLE_KINDS).filter(|_| draw.percent(chance)).collect();
+        for _ in 0..if kinds.is_empty() { 0 } else { draw.0.usize(1..=12) } {
+            let kind = draw.one_of(&kinds);
+            happenings.push((span.mul_f64(draw.0.f64()), draw.trouble(kind)));
+        }
+        happenings.sort_by_key(|(time, _)| *time);
+
+        // Far below the least that a user may set, so that a few small records fill it.
+        let memory = (!is_crowded && draw.percent(30)).then(|| record_bytes as u64 * draw.0.u64(4..40) + 1000);
+        let plan = |settings: &Settings| {
+            let mut plan = Plan::new(settings.clone()).expect("the drawn settings are valid");
+            plan.settings.memory = memory.unwrap_or(plan.settings.memory);
+            Arc::new(plan)
+        };
+        let first = plan(&settings);
+        let mended_plan = matches!(settings.retry.give_up, Some(GiveUp::Hold | GiveUp::Stop)).then(|| {
+            settings.retry.give_up = Some(GiveUp::DeadLetter);
+            plan(&settings)
+        });
+        Self {
+            plan: first,
+            mended_plan,
+            partition_counts,
+            protocol: draw.one_of(&[Protocol::Cooperative, Protocol::Incremental, Protocol::Eager]),
+            timing,
+            metadata_length_max: if draw.percent(3) { 150 } else { LENGTH_MAX },
+            members: draw.0.usize(1..=3),
+            skew_max: if draw.percent(15) {
+                draw.one_of(&[Duration::from_millis(300), Duration::from_secs(3600)])
+            } else {
+                Duration::ZERO
+            },
+            record_bytes: record_bytes as u64,
+            happenings,
+            calm_after: span + Duration::from_secs(2),
+        }
+    }
+
+    pub fn maps_overflow(&self) -> bool {
+        self.metadata_length_max < LENGTH_MAX
+    }
+}
+
+impl fmt::Display for Scenario {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Settings { ordering, start, concurrency, memory, shutdown_timeout, .. }, topic) =
+            (&self.plan.settings, &self.plan.topics[0]);
+        writeln!(
+            f,
+            "partitions {:?}, {:?} protocol, {} members, {:?}",
+            self.partition_counts, self.protocol, self.members, self.timing
+        )?;
+        writeln!(f, "metadata of {} at most, clocks up to {:?} apart", self.metadata_length_max, self.skew_max)?;
+        write!(f, "ordering {ordering:?}, start {start:?}, concurrency {concurrency}, memory {memory}, ")?;
+        writeln!(
+            f,
+            "shutdown_timeout {shutdown_timeout:?}, timeout {:?}, rate {:?}",
+            topic.timeout, topic.handler.rate
+        )?;
+        topic.policy.ladders().try_for_each(|ladder| writeln!(f, "{ladder:?}"))
+    }
+}

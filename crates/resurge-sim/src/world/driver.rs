@@ -1,0 +1,223 @@
+//! A member's turn: the same steps, in the same order, as the real driver takes.
+
+use resurge_core::engine::{
+    Action, Assignment, Call, CallId, CommitError, Engine, Notice, Ownership, PartitionId, StopCause, WriteError,
+    WriteId,
+};
+use resurge_core::record::Delivery;
+use resurge_core::time::Time;
+use resurge_core::verdict::{Failure, Outcome, Verdict};
+
+use super::membership::Rebalance;
+use super::{Handlers, Member, Origin, Running, Scheduled, World};
+use crate::broker::Fetch;
+use crate::history::{Ending, Event, MemberId, Position};
+
+/// What reaches a member between its turns.
+pub(super) enum Message {
+    CallEnded(CallId, Outcome),
+    WriteEnded(WriteId, Result<(), WriteError>),
+    CommitEnded(Vec<(PartitionId, CommitError)>),
+    Rebalance(Rebalance),
+    Assignments(Vec<Assignment>),
+    Stop,
+}
+
+/// An engine that asks for more than this in one turn is looping.
+const STEPS_PER_TURN_MAX: usize = 1_000_000;
+
+impl Member {
+    pub fn origin(&self, position: Position) -> Origin {
+        Origin { position, tenure: self.tenures.get(&position.partition).copied() }
+    }
+
+    /// Whether it hasn't let go of the partition since.
+    pub fn still_has(&self, origin: Origin) -> bool {
+        !self.has_ended && self.origin(origin.position).tenure == origin.tenure
+    }
+
+    pub fn position(&self, delivery: &Delivery) -> Position {
+        let topic =
+            self.plan.topics.iter().position(|topic| topic.name == delivery.source.topic).expect("it is in the plan");
+        Position {
+            partition: PartitionId { topic, partition: delivery.source.partition },
+            offset: delivery.record.offset,
+        }
+    }
+}
+
+impl<H: Handlers> World<H> {
+    pub(super) fn take_turn(&mut self, member: MemberId) {
+        let Some(mut engine) = self.members[member].engine.take() else { return };
+        let skew = self.members[member].skew;
+        engine.advance(self.now + skew);
+        while let Some(message) = self.members[member].inbox.pop_front() {
+            self.report(member, &mut engine, message);
+        }
+        if self.act(member, &mut engine) {
+            let deadline = engine.next_deadline().minus(skew);
+            assert!(deadline > self.now, "m{member} asks to be woken at once, with nothing to do");
+            let member = &mut self.members[member];
+            member.wake_at = if member.inbox.is_empty() { deadline } else { self.now };
+            member.engine = Some(engine);
+        }
+    }
+
+    fn report(&mut self, member: MemberId, engine: &mut Engine, message: Message) {
+        match message {
+            Message::CallEnded(id, outcome) => engine.handle_call_ended(id, outcome),
+            Message::WriteEnded(id, result) => engine.handle_write_ended(id, result),
+            Message::CommitEnded(failed) => engine.handle_commit_ended(&failed),
+            Message::Rebalance(rebalance) => self.queue_rebalance(member, engine, rebalance),
+            Message::Assignments(assignments) => engine.handle_assigned(&assignments),
+            Message::Stop => {
+                self.note(|| format!("m{member} is asked to stop"));
+                self.members[member].stop_requested.get_or_insert(self.now);
+                engine.handle_stop_requested();
+            }
+        }
+    }
+
+    /// Returns whether the process still runs.
+    fn act(&mut self, member: MemberId, engine: &mut Engine) -> bool {
+        for _ in 0..STEPS_PER_TURN_MAX {
+            if let Some(call) = engine.poll_call() {
+                self.start_call(member, call);
+            } else if let Some(action) = engine.poll_action() {
+                if let Action::Stop(cause) = action {
+                    self.stop(member, &cause);
+                    return false;
+                }
+                self.carry_out(member, engine, action);
+            } else if !(engine.wants_records() && self.fetch(member, engine)) {
+                return true;
+            }
+            match &mut self.members[member].steps_left {
+                Some(0) => {
+                    self.crash(member);
+                    return false;
+                }
+                Some(steps) => *steps -= 1,
+                None => {}
+            }
+        }
+        panic!("m{member} never comes to rest");
+    }
+
+    fn carry_out(&mut self, member: MemberId, engine: &mut Engine, action: Action) {
+        match action {
+            Action::Assign(starts) => self.accept(member, engine, &starts),
+            Action::Release => self.release(member, engine),
+            Action::Rejoin => self.rejoin(member),
+            Action::Pause(id) => self.members[member].fetcher.pause(id),
+            Action::Resume(id, offset) => self.members[member].fetcher.assign(id, offset),
+            Action::Write(id) => self.send_write(member, id, engine),
+            Action::Commit(commits) => self.send_commit(member, commits),
+            Action::Cancel(ownership) => self.cancel(member, ownership),
+            Action::CreateTopics => self.troubles.dead_letter_topic_is_missing = false,
+            Action::Notice(notice) => self.announce(member, &notice),
+            Action::Stop(_) => unreachable!("`act` ends the process"),
+        }
+    }
+
+    fn announce(&mut self, member: MemberId, notice: &Notice) {
+        match notice {
+            Notice::Skipped(incident, reason) => {
+                self.record(Event::Skipped(self.members[member].position(&incident.delivery), *reason))
+            }
+            // It is the engine's own word, so it excuses a replay only where a fault can have caused it.
+            Notice::Uncommitted(source) if self.now <= self.troubles.aftermath => {
+                let topic = self.members[member].plan.topics.iter().position(|topic| topic.name == source.topic);
+                self.record(Event::Disrupted(PartitionId {
+                    topic: topic.expect("it is in the plan"),
+                    partition: source.partition,
+                }));
+            }
+            Notice::Retrying(_)
+            | Notice::DeadLettered(_)
+            | Notice::Recovered(_)
+            | Notice::Held(..)
+            | Notice::WriteFailed(..) => {}
+            other => self.note(|| format!("m{member} reports {other:?}")),
+        }
+        self.handlers.notice(self.now, notice);
+    }
+
+    /// Returns whether there was anything to fetch.
+    fn fetch(&mut self, member: MemberId, engine: &mut Engine) -> bool {
+        let fetcher = &mut self.members[member].fetcher;
+        let count = fetcher.fetchable(&self.broker.logs).count();
+        if count == 0 || self.now < self.troubles.outage {
+            return false;
+        }
+        let id = fetcher.fetchable(&self.broker.logs).nth(self.rng.usize(..count)).expect("it was counted");
+        let log = &self.broker.logs[&id];
+        let fetch = fetcher.fetch(id, log, self.rng.usize(1..=self.timing.fetch_records));
+        match fetch {
+            // Like librdkafka with a corrupt batch, the client has moved past it.
+            Fetch::Records(_) if self.now < self.troubles.fetches && self.rng.bool() => {
+                engine.handle_fetch_failed(id, "corrupt batch".to_owned())
+            }
+            Fetch::Records(records) => engine.handle_fetched(id, log.start(), records.iter().cloned()),
+            Fetch::End(end) => engine.handle_end_reached(id, log.start(), end),
+        }
+        true
+    }
+
+    fn start_call(&mut self, member: MemberId, call: Call) {
+        let (id, position) = (call.id, self.members[member].position(&call.delivery));
+        let timeout = self.members[member].plan.topics[call.topic].timeout;
+        self.record(Event::CallStarted(member, position, call.delivery.attempt));
+        let end = self.handlers.start(self.now, call).map(|(takes, outcome)| {
+            let outcome = if takes > timeout { Failure::timeout(timeout).into() } else { outcome };
+            self.schedule(self.now + takes.min(timeout), Scheduled::CallEnds(member, id, outcome))
+        });
+        let origin = self.members[member].origin(position);
+        self.members[member].calls.insert(id, Running { origin, end });
+    }
+
+    /// Reports how a call has ended.
+    pub fn end_call(&mut self, member: MemberId, id: CallId, outcome: Outcome) {
+        let Some(Running { origin, .. }) = self.members[member].calls.remove(&id) else { return };
+        let position = origin.position;
+        let ending = match &outcome {
+            Outcome::Handled(outputs) => Ending::Handled(outputs.len()),
+            Outcome::Cancelled => Ending::Cancelled,
+            Outcome::Failed(failure) => {
+                match self.members[member].plan.topics[position.partition.topic].policy.classify(failure) {
+                    (Verdict::Ok, _) => Ending::Handled(0),
+                    (verdict, rule) => Ending::Failed { verdict, rule, after: failure.after },
+                }
+            }
+        };
+        // A result from an earlier ownership must count for nothing, so the history doesn't credit it.
+        if self.members[member].still_has(origin) {
+            self.record(Event::CallEnded(member, position, ending));
+        }
+        self.deliver(member, Message::CallEnded(id, outcome));
+    }
+
+    fn cancel(&mut self, member: MemberId, ownership: Ownership) {
+        let calls = self.members[member].calls.iter().filter(|(id, _)| id.ownership == ownership);
+        let scripted: Vec<(CallId, (Time, u64))> =
+            calls.filter_map(|(id, running)| Some((*id, running.end?))).collect();
+        for (id, place) in scripted {
+            // A worker that is busy reports late, and then with the call's own outcome.
+            if self.members[member].is_ousted && self.now < self.troubles.workers {
+                continue;
+            }
+            self.agenda.remove(&place);
+            self.end_call(member, id, Outcome::Cancelled);
+        }
+        self.handlers.cancel(ownership);
+    }
+
+    fn stop(&mut self, member: MemberId, cause: &StopCause) {
+        let Member { stop_requested, frozen_until, .. } = self.members[member];
+        // No deadline holds for a process that is frozen meanwhile.
+        let took = stop_requested.map(|requested| self.now.since(requested.max(frozen_until)));
+        self.record(Event::Stopped(member, took.unwrap_or_default()));
+        self.handlers.stopped(member, cause);
+        self.leave(member);
+    }
+}

@@ -1,0 +1,131 @@
+//! What can go wrong.
+
+use std::time::Duration;
+
+use resurge_core::engine::PartitionId;
+use resurge_core::time::Time;
+
+use super::network::DELAY_MAX;
+use super::{Handlers, Scheduled, World};
+use crate::history::{Event, MemberId, Position};
+
+/// One thing that goes wrong.
+#[derive(Clone, Copy, Debug)]
+pub enum Fault {
+    /// The process dies, after this many more steps: calls started, actions taken and batches fetched.
+    Crash(MemberId, u32),
+    /// The process stands still, and is a zombie afterwards if its session expired meanwhile.
+    Freeze(MemberId, Duration),
+    /// The broker drops a member that runs on. With `true`, only its commits show that for a long time.
+    Evict(MemberId, bool),
+    /// No request reaches the cluster.
+    Outage(Duration),
+    /// Commits are slow, fail, arrive late or lose their answers.
+    Commits(Duration),
+    /// Writes are slow, fail, arrive late or lose their answers.
+    Writes(Duration),
+    /// Fetched batches are corrupt.
+    Fetches(Duration),
+    /// A member that has lost its partitions can't get its calls cancelled.
+    BusyWorkers(Duration),
+    /// The dead-letter topic is deleted.
+    DeleteDeadLetterTopic,
+    /// Retention removes the partition's records before this offset.
+    Retention(PartitionId, i64),
+    /// Compaction removes the partition's superseded records.
+    Compaction(PartitionId),
+}
+
+/// Until when each kind of trouble lasts.
+#[derive(Default)]
+pub(super) struct Troubles {
+    pub outage: Time,
+    pub commits: Time,
+    pub writes: Time,
+    pub fetches: Time,
+    pub workers: Time,
+    /// By then, no request that met trouble is still under way.
+    pub aftermath: Time,
+    pub dead_letter_topic_is_missing: bool,
+}
+
+impl<H: Handlers> World<H> {
+    /// Makes `fault` happen now.
+    pub fn inject(&mut self, fault: Fault) {
+        self.note(|| format!("FAULT {fault:?}"));
+        let now = self.now;
+        let prolong = |until: &mut Time, lasts| *until = (*until).max(now + lasts);
+        match fault {
+            Fault::Crash(member, 0) => self.crash(member),
+            Fault::Crash(member, steps) => self.members[member].steps_left = Some(steps),
+            Fault::Freeze(member, lasts) => self.freeze(member, lasts),
+            Fault::Evict(member, is_unreported) => {
+                self.record(Event::Fault(now));
+                self.evict(member, is_unreported);
+            }
+            Fault::Outage(lasts) => {
+                prolong(&mut self.troubles.outage, lasts);
+                (0..self.members.len())
+                    .for_each(|member| _ = self.schedule(self.troubles.outage, Scheduled::Wake(member)));
+                self.hinder(lasts);
+            }
+            Fault::Commits(lasts) => {
+                prolong(&mut self.troubles.commits, lasts);
+                self.hinder(lasts);
+            }
+            Fault::Writes(lasts) => {
+                prolong(&mut self.troubles.writes, lasts);
+                prolong(&mut self.troubles.aftermath, lasts + 2 * DELAY_MAX);
+            }
+            Fault::Fetches(lasts) => prolong(&mut self.troubles.fetches, lasts),
+            Fault::BusyWorkers(lasts) => prolong(&mut self.troubles.workers, lasts),
+            Fault::DeleteDeadLetterTopic => self.troubles.dead_letter_topic_is_missing = true,
+            Fault::Retention(partition, before) => {
+                let offsets = self.broker.log(partition).delete_before(before);
+                self.deleted(partition, offsets);
+            }
+            Fault::Compaction(partition) => {
+                let offsets = self.broker.log(partition).compact();
+                self.deleted(partition, offsets);
+            }
+        }
+    }
+
+    fn deleted(&mut self, partition: PartitionId, offsets: Vec<i64>) {
+        offsets.into_iter().for_each(|offset| self.record(Event::Deleted(Position { partition, offset })));
+    }
+
+    /// For `lasts`, and while requests from then are under way, members may be kept from doing their part.
+    fn hinder(&mut self, lasts: Duration) {
+        self.troubles.aftermath = self.troubles.aftermath.max(self.now + lasts + 2 * DELAY_MAX);
+        self.record(Event::Fault(self.troubles.aftermath));
+    }
+
+    fn freeze(&mut self, member: MemberId, lasts: Duration) {
+        let state = &mut self.members[member];
+        if self.now < state.frozen_until {
+            return;
+        }
+        (state.frozen_since, state.frozen_until) = (self.now, self.now + lasts);
+        let waits = state.waits;
+        self.hinder(lasts);
+        if lasts > self.timing.session_timeout {
+            self.schedule(self.now + self.timing.session_timeout, Scheduled::Evict(member, waits));
+        }
+    }
+
+    /// Adds each running member's status to the history, with the bytes of its records if each has `record_bytes`.
+    pub fn observe(&mut self, record_bytes: u64) {
+        for member in 0..self.members.len() {
+            let state = &mut self.members[member];
+            if state.engine.is_none() || self.now < state.frozen_until {
+                continue;
+            }
+            // Like the real driver, it answers in a turn of its own, with the time moved on.
+            self.take_turn(member);
+            let Some(status) = self.engine(member).map(|engine| engine.status()) else { continue };
+            let unfinished: usize = status.partitions.iter().map(|partition| partition.unfinished).sum();
+            self.record(Event::Observed(member, Box::new(status), unfinished as u64 * record_bytes));
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! Seeded runs. `cargo xtask sim --seeds N` runs more.
+
+use resurge_sim::seeded::{replay, run_all};
+
+#[test]
+fn every_promise_holds_for_twenty_thousand_seeds() {
+    let totals = run_all(0..20_000).unwrap_or_else(|failed| panic!("{failed}"));
+    // Seeds that no longer reach the hard cases would pass too.
+    let reached = [totals.dead_letters, totals.take_overs, totals.disruptions, totals.pauses, 100 * totals.full_maps];
+    assert!(reached.iter().all(|&count| count > 5000), "{totals:?}");
+}
+
+#[test]
+fn a_seed_decides_everything() {
+    for seed in 0..50 {
+        assert_eq!(replay(seed), replay(seed));
+        assert_ne!(replay(seed), replay(seed + 1));
+    }
+}
