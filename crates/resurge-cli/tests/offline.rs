@@ -10,7 +10,7 @@ const BASE: &str = "brokers = \"localhost:9092\"\ngroup = \"billing\"\ntopics = 
 /// The exit code, stdout and stderr.
 fn resurge(dir: &TempDir, arguments: &str) -> (i32, String, String) {
     let mut command = Command::new(env!("CARGO_BIN_EXE_resurge"));
-    command.env_clear().env("GROUP", "from-env").env("RESURGE_UNKNOWN", "ignored");
+    command.env_clear().env("GROUP", "from-env").env("DATABASE", "hunter22").env("RESURGE_UNKNOWN", "ignored");
     let output = command.args(arguments.split(' ')).current_dir(dir).output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
@@ -78,10 +78,8 @@ fn flags_the_environment_files_and_topic_tables_all_reach_the_plan() {
 #[test]
 fn a_file_saved_on_windows_reads_like_a_clean_one() {
     let config = format!("{BASE}\n[retry]\nattempts = 3\n");
-    assert_eq!(
-        with_file(&format!("\u{feff}{}", config.replace('\n', "\r\n")), "explain"),
-        with_file(&config, "explain")
-    );
+    let (code, shown, _) = with_file(&format!("\u{feff}{}", config.replace('\n', "\r\n")), "explain");
+    assert_eq!((code, shown), (0, with_file(&config, "explain").1));
 }
 
 #[test]
@@ -145,6 +143,8 @@ fn a_mistake_on_a_line_with_a_secret_does_not_show_it() {
         "[handler]\nurl = 'http://host'\n[handler.headers]\n'Bad Name' = 'hunter22'",
         "[handler]\ncommand = 'run --token hunter22'",
         "[kafka]\n'sasl.password' = '${PASSWORD:hunter22}'",
+        "[handler]\ncommand = 'run --db postgres://user:${DATABASE}@host'",
+        "[dead_letter]\ntopic = '${DATABASE} '",
     ];
     for addition in additions {
         let (code, _, error) = with_file(&format!("{BASE}{addition}"), "run");

@@ -68,7 +68,7 @@ pub struct Ladder {
 }
 
 /// What a record's failures have used up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct History {
     /// Calls that counted as attempts.
     pub attempts: u32,
@@ -205,6 +205,24 @@ impl Ladder {
                 };
                 Step::Wait(wait.max(FREE_WAIT_MIN))
             }
+        }
+    }
+
+    /// As [`Ladder::step`], but a last attempt is given back: the handler is often being stopped along with us.
+    pub fn step_while_stopping(
+        &self,
+        verdict: Verdict,
+        after: Option<Duration>,
+        history: &mut History,
+        now: Time,
+        draw: f64,
+    ) -> Step {
+        match self.step(verdict, after, history, now, draw) {
+            Step::GiveUp(Reason::Exhausted) => {
+                history.attempts -= 1;
+                Step::Wait(self.back_off(after, history, draw))
+            }
+            step => step,
         }
     }
 

@@ -1,5 +1,6 @@
 //! Keeps configured secrets, and control characters, out of all text that resurge puts out.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use percent_encoding::percent_decode_str;
@@ -53,7 +54,7 @@ impl Secrets {
     pub fn of(settings: &Settings) -> Self {
         let mut found: Vec<&str> = Vec::new();
         for handler in settings.topic.values().map(|topic| &topic.handler).chain([&settings.handler]) {
-            for value in handler.headers.values().map(Secret::expose) {
+            for value in handler.headers.iter().flat_map(BTreeMap::values).map(Secret::expose) {
                 found.push(value);
                 // The first word of `Bearer abc` is only its scheme.
                 found.extend(value.split_whitespace().skip(1));
@@ -64,9 +65,12 @@ impl Secrets {
             }
             let command = handler.command.as_deref().unwrap_or_default();
             for (index, argument) in command.iter().enumerate() {
+                let is_secret = |name: &str| is_secret_name(name) || name.to_ascii_lowercase().ends_with("key");
+                let credentials = argument.expose().split_once("://").and_then(|(_, rest)| rest.rsplit_once('@'));
+                found.extend(credentials.and_then(|(credentials, _)| Some(credentials.split_once(':')?.1)));
                 match argument.expose().split_once('=') {
-                    Some((name, value)) if is_secret_name(name) => found.push(value),
-                    None if argument.expose().starts_with('-') && is_secret_name(argument.expose()) => {
+                    Some((name, value)) if is_secret(name) => found.push(value),
+                    None if argument.expose().starts_with('-') && is_secret(argument.expose()) => {
                         found.extend(command.get(index + 1).map(Secret::expose));
                     }
                     _ => {}
@@ -101,6 +105,7 @@ impl Secrets {
         if text.contains(char::is_control) {
             *text = text.replace(char::is_control, " ");
         }
+        text.shrink_to(limit);
     }
 }
 
@@ -118,8 +123,9 @@ mod tests {
     fn cleaned(text: &str, limit: usize) -> String {
         let mut settings = Settings::default();
         settings.handler.url = Some("http://host/path?v=1&token=a%2Fquery-secret".into());
-        settings.handler.headers.insert("Authorization".into(), "Bearer head/er-secret".into());
-        settings.handler.command = Some(["run", "--token", "from-argv", "--password=inline"].map(Secret::from).into());
+        settings.handler.headers = Some([("Authorization".into(), "Bearer head/er-secret".into())].into());
+        settings.handler.command =
+            Some(["run", "--access-key", "from-argv", "--password=inline", "db://u:in-url@h"].map(Secret::from).into());
         settings.kafka.insert("sasl.password".into(), "hunter22".into());
         let mut text = text.to_owned();
         Secrets::of(&settings).clean(&mut text, limit);
@@ -128,13 +134,19 @@ mod tests {
 
     #[test]
     fn secrets_are_masked_however_they_are_echoed() {
-        let echoed = r"v=1 a%2Fquery-secret a/query-secret head/er-secret head\/er-secret hunter22 from-argv inline";
-        assert_eq!(cleaned(echoed, 1000), format!("v=1{}", " [secret]".repeat(7)));
+        let echoed =
+            r"v=1 a%2Fquery-secret a/query-secret head/er-secret head\/er-secret hunter22 from-argv inline in-url";
+        assert_eq!(cleaned(echoed, 1000), format!("v=1{}", " [secret]".repeat(8)));
     }
 
     #[test]
     fn a_cut_leaves_no_start_of_a_secret() {
         assert_eq!(cleaned("password hunter22", 15), "password …");
+    }
+
+    #[test]
+    fn a_cut_frees_the_rest() {
+        assert!(cleaned(&"x".repeat(1 << 20), 100).capacity() < 200);
     }
 
     #[test]

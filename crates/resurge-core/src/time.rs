@@ -11,6 +11,9 @@ use std::time::Duration;
 pub struct Time(u64);
 
 impl Time {
+    /// Later than any other.
+    pub const MAX: Self = Self(u64::MAX);
+
     /// The moment that lies this long after the epoch.
     pub fn from_epoch(elapsed: Duration) -> Self {
         Self::default() + elapsed

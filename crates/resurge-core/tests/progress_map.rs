@@ -19,13 +19,14 @@ fn sample(now: u64) -> ProgressMap {
     let holes = vec![
         Hole { offset: 1000, failed: Some((history, Standing::Due(at(now + 1500)))) },
         Hole { offset: 1001, failed: None },
+        Hole { offset: 1002, failed: Some((history, Standing::Due(at(now + 1500)))) },
         Hole { offset: 1200, failed: Some((history, Standing::GivenUp { reason: Reason::Exhausted, rule: Some(2) })) },
     ];
     ProgressMap { topic: 0xdead_beef, began: 12, holes, end: 1500 }
 }
 
 /// Groups have this stored, so every later release must read it.
-const VERSION_1: &str = "resurge1:3q2-7wB9I0AAAAAANFnReoAgH1JgAAZAIAAAwAAAF3IBjwAAMgEAAAaQAAAAYNE-SA4";
+const VERSION_1: &str = "resurge1:3q2-7wB9I0AAAAAANFnReoAgH1LQAAGQCAAAMAAABdzsBjIAADIBAAAGkAAAAGCSdF2S";
 
 #[test]
 fn the_golden_sample_of_version_1_is_read_whole() {
@@ -55,7 +56,7 @@ fn a_map_for_another_offset_or_with_any_character_changed_is_refused() {
 #[test]
 fn two_thousand_scattered_holes_fit() {
     let holes = (0..2000).map(|number| Hole { offset: number * 50, failed: None }).collect();
-    assert!(!ProgressMap { topic: 1, began: 0, holes, end: 100_000 }.truncate(LENGTH_MAX));
+    assert!(!ProgressMap { topic: 1, began: 0, holes, end: 100_000 }.fit(LENGTH_MAX, at(NOW)));
 }
 
 fn maps() -> impl Strategy<Value = ProgressMap> {
@@ -64,14 +65,13 @@ fn maps() -> impl Strategy<Value = ProgressMap> {
         (0..3_usize, prop::option::of(0..1000_usize))
             .prop_map(|(reason, rule)| Standing::GivenUp { reason: Reason::ALL[reason], rule }),
     ];
-    let history = (0..=1_000_000_u32, 0..16_u8, any::<u8>(), 0..16_000_000_u64).prop_map(
-        |(attempts, immediates, backoffs, age)| History {
+    let history = (prop_oneof![9 => 0..3_u32, 1 => 0..=1_000_000_u32], 0..16_u8, any::<u8>(), 0..16_000_000_u64)
+        .prop_map(|(attempts, immediates, backoffs, age)| History {
             attempts,
             immediates,
             backoffs,
             first_failure: at(NOW - age * 1000),
-        },
-    );
+        });
     let distance = || prop_oneof![1..3_i64, 1..1000_i64, 1..1_i64 << 50];
     let holes = prop::collection::vec((distance(), prop::option::weighted(0.3, (history, standing))), 0..700);
     (any::<u32>(), any::<u32>(), -1..i64::MAX / 2, holes, distance()).prop_map(
@@ -95,12 +95,19 @@ proptest! {
     }
 
     #[test]
-    fn a_truncated_map_fits_and_calls_nothing_finished_that_is_not(map in maps(), length in 128..=LENGTH_MAX) {
-        let mut truncated = map.clone();
-        truncated.truncate(length);
-        prop_assert!(truncated.encode(at(NOW)).len() <= length);
-        prop_assert_eq!(truncated.base(), map.base());
-        prop_assert!(truncated.end <= map.end);
-        prop_assert!(map.holes.iter().filter(|hole| hole.offset < truncated.end).eq(&truncated.holes));
+    fn a_fitted_map_keeps_attempts_hastens_nothing_and_calls_nothing_finished_that_is_not(map in maps(), length in 128..=LENGTH_MAX) {
+        let mut fitted = map.clone();
+        prop_assert_eq!(fitted.fit(length, at(NOW)), fitted.end < map.end);
+        prop_assert!(fitted.encode(at(NOW)).len() <= length);
+        prop_assert_eq!(fitted.base(), map.base());
+        prop_assert_eq!(map.holes.iter().filter(|hole| hole.offset < fitted.end).count(), fitted.holes.len());
+        for (exact, hole) in map.holes.iter().zip(&fitted.holes) {
+            let attempts = |hole: &Hole| (hole.offset, hole.failed.map(|(history, _)| history.attempts));
+            prop_assert_eq!(attempts(exact), attempts(hole));
+            if let (Some((exact, exact_standing)), Some((history, standing))) = (exact.failed, hole.failed) {
+                prop_assert!(history.first_failure >= exact.first_failure);
+                prop_assert!(standing == exact_standing || matches!((exact_standing, standing), (Standing::Due(exact), Standing::Due(due)) if due > exact));
+            }
+        }
     }
 }

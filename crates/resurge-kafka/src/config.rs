@@ -96,7 +96,9 @@ impl Config {
         if kind == WriteKind::DeadLetter {
             // A record may have fitted its source only by being compressed.
             config.remove("compression.codec").set("compression.type", "zstd").set("message.max.bytes", "1000000000");
-            // The broker would create it with its default retention.
+        }
+        // The broker would create a dead-letter topic with its default retention.
+        if kind == WriteKind::DeadLetter || !self.settings.create_topics {
             config.set("allow.auto.create.topics", "false");
         }
         config

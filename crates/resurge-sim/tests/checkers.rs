@@ -41,7 +41,7 @@ fn broken(steps: &[Vec<Event>]) -> Option<&'static str> {
     let mut settings = Settings::default();
     (settings.brokers, settings.group, settings.topics) = ("b".into(), "g".into(), vec!["t".into()]);
     settings.retry = Retry::default().attempts(3).jitter(0.0);
-    let produced = vec![(0..3).map(|offset| Produced(at(offset), payload(""))).collect()];
+    let produced = [(0..3).map(|offset| Produced(at(offset), payload(""))).collect()];
     let timed = |(second, events): (u64, &Vec<Event>)| {
         events.clone().into_iter().map(move |event| (Time::from_millis(1000 * second), event))
     };

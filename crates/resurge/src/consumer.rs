@@ -146,9 +146,10 @@ impl Consumer {
         self.handle.clone()
     }
 
-    /// Consumes until SIGTERM, Ctrl-C or [`Handle::stop`], then stops in order.
+    /// Consumes until SIGTERM, Ctrl-C or [`Handle::stop`], then stops in order. A second Ctrl-C cancels the calls.
     pub async fn run(self) -> Result<(), Error> {
-        self.run_until(runtime::termination()).await
+        let signals = runtime::stop_on_signals(self.handle());
+        self.run_until(signals).await
     }
 
     /// Consumes until `stop` resolves or [`Handle::stop`] is called, then stops in order. It installs no signal handler.

@@ -66,6 +66,9 @@ pub fn run(file: &FileOption, arguments: Arguments) -> anyhow::Result<()> {
     for topic in &plan.topics {
         crate::handlers::check(&plan, topic).map_err(|problem| config.explain(&problem))?;
     }
+    if plan.topics.iter().any(|topic| topic.handler.url.is_none() && topic.handler.command.is_none()) {
+        tracing::warn!("a topic has no handler.url or handler.command, which `resurge run` needs");
+    }
     let report = Report { topics: plan.topics.iter().map(describe).collect() };
     let mut out = io::stdout().lock();
     if arguments.json {

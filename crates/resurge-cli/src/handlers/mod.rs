@@ -38,7 +38,7 @@ impl Fault {
         let is_set = |handler: &settings::Handler| match self.key {
             "url" => handler.url.is_some(),
             "command" => handler.command.is_some(),
-            "headers" => !handler.headers.is_empty(),
+            "headers" => handler.headers.is_some(),
             "content_type" => handler.content_type.is_some(),
             "ca_file" => handler.ca_file.is_some(),
             "cert_file" => handler.cert_file.is_some(),

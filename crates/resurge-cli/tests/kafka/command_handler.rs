@@ -62,6 +62,33 @@ fn a_child_that_never_works_is_restarted_with_backoff_and_dead_letters_nothing()
     assert!(member.get("/status").contains("exit status: 3"));
 }
 
+#[test]
+fn a_former_owners_child_starts_no_call() {
+    let (topic, calls) = (Topic::new(2), tempfile::NamedTempFile::new().unwrap());
+    topic.produce(0..40);
+    let script = "import sys, json, time\n\
+        for line in sys.stdin:\n record = json.loads(line)\n \
+        print(record['partition'], sys.argv[2], file=open(sys.argv[1], 'a'), flush=True)\n time.sleep(0.3)\n \
+        print(json.dumps({'id': record['id'], 'verdict': 'ok'}), flush=True)";
+    let settings = format!("shutdown_timeout = '500ms'\n{SHORT_SESSION}");
+    let run = |name| {
+        topic.run_with(&settings, &format!("command = ['python3', '-c', {script:?}, {:?}, '{name}']", calls.path()))
+    };
+    let started = || std::fs::read_to_string(&calls).unwrap();
+    let first = run("first");
+    eventually("its child has every line", || {
+        first.status()["partitions"]
+            .as_array()
+            .is_some_and(|all| all.len() == 2 && all.iter().all(|it| it["unfinished"].as_u64() > Some(0)))
+    });
+    let _second = run("second");
+    topic.wait_for_lag_0();
+    let started = started();
+    let (before, after) = started.split_once(" second").unwrap();
+    assert!(!after.contains(&format!("{} first", &before[before.len() - 1..])), "{started}");
+    assert!(topic.dead_letters().is_empty());
+}
+
 pub fn assert_example_works(handler: &str) -> String {
     let topic = Topic::new(1);
     let values = [r#"{"cents": 5}"#, r#"{"cents": 500000}"#, "{}", "not JSON"];

@@ -106,16 +106,40 @@ fn a_topic_recreated_under_a_running_member_is_read_from_its_start() {
 }
 
 #[test]
-fn more_waiting_records_than_the_map_holds_keep_their_attempts_through_restarts() {
+fn a_recreated_topic_that_has_outgrown_the_position_is_read_from_its_start_and_only_once_more() {
     let topic = Topic::new(1);
-    topic.produce(0..1000);
-    let server = Server::start(|call| ok_if(call.offset % 2 == 0, 500));
-    let settings = "[retry]\nattempts = 2\ninitial = '3s'";
+    topic.produce(0..100);
+    let server = Server::start(|_| reply(200));
+    let mut member = topic.run(&server, "");
+    topic.wait_for_lag_0();
+    member.signal("STOP");
+    topic.delete(&topic.name);
+    topic.create(&topic.name, 1, &[]);
+    topic.produce(0..300);
+    member.signal("CONT");
+    eventually("its first record is handled", || server.calls_for(0).len() == 2);
+    eventually("it is committed", || member.status()["partitions"][0]["committed"] == 300);
+    topic.assert_no_loss(0, || server.handled().split_off(100));
+    member.stop();
+
+    let calls = server.count();
+    let member = topic.run(&server, "");
+    topic.produce(["last"]);
+    topic.wait_for_lag_0();
+    assert_eq!((server.count(), member.log().contains("recreated")), (calls + 1, false));
+}
+
+#[test]
+fn more_waiting_records_than_the_map_holds_keep_their_attempts_through_restarts_at_any_concurrency() {
+    let topic = Topic::new(1);
+    topic.produce(0..5000);
+    let server =
+        Server::start(|call| if call.offset % 2 == 0 { reply(200) } else { reply(500).header("retry-after", 8) });
+    let settings = "concurrency = 500\n[retry]\nattempts = 2";
     let mut member = topic.run(&server, settings);
     eventually("the map is full", || member.get("/status").contains("progress map is full"));
     member.stop();
-    assert!(topic.commits()[0].1.len() <= 4096);
     let _member = topic.run(&server, settings);
-    assert_eq!(topic.assert_no_loss(0, || server.handled()).len(), 500);
-    assert_eq!(server.count(), 1500);
+    assert_eq!(topic.assert_no_loss(0, || server.handled()).len(), 2500);
+    assert_eq!(server.count(), 7500);
 }

@@ -59,6 +59,34 @@ fn a_stop_with_the_handler_gone_dead_letters_nothing() {
 }
 
 #[test]
+fn a_handler_that_is_stopped_along_with_us_costs_no_record_its_last_attempt() {
+    let topic = Topic::new(1);
+    topic.produce(0..5);
+    let server = Server::start(|_| reply(200).never());
+    let mut member = topic.run(&server, "[retry]\nattempts = 1");
+    eventually("calls are in flight", || server.count() == 5);
+    member.signal("TERM");
+    member.wait_for_log("stopping");
+    drop(server);
+    assert_eq!(member.exit_code(), 0);
+    assert_recoverable(&topic, Vec::new());
+}
+
+#[test]
+fn a_second_ctrl_c_cancels_the_calls() {
+    let topic = Topic::new(1);
+    topic.produce(0..2);
+    let server = Server::start(|_| reply(200).never());
+    let mut member = topic.run_with("shutdown_timeout = '1h'", &format!("url = '{}'\ntimeout = '1h'", server.url));
+    eventually("calls are in flight", || server.count() == 2);
+    member.signal("INT");
+    member.wait_for_log("stopping");
+    member.signal("INT");
+    assert_eq!(member.exit_code(), 0);
+    assert_recoverable(&topic, Vec::new());
+}
+
+#[test]
 fn a_stop_with_the_broker_down_ends_by_the_deadline() {
     let broker = OwnCluster::start(1, false);
     let topic = Topic::on(&broker.cluster, 2, &[]);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::partition::{Admission, Leaving, Partition, Phase, Trouble};
 use super::{Call, CallId, Engine, Incident, Notice, Ownership, Recovered, Retrying, StopCause, Timer};
 use crate::dead_letter::{ERROR_BYTES_MAX, MESSAGE_BYTES_MAX};
-use crate::policy::{History, Step};
+use crate::policy::{History, Ladder, Step};
 use crate::progress::Standing;
 use crate::record::is_topic_name;
 use crate::settings::GiveUp;
@@ -124,16 +124,18 @@ impl Engine {
         let entry = &mut partition.ledger[id.entry];
         let attempt = entry.attempts() + 1;
         let mut history = entry.trouble.as_ref().map_or(History::new(self.now), |trouble| trouble.history);
-        let step = policy.ladder(rule).step(verdict, failure.after, &mut history, self.now, self.rng.f64());
+        let step = if self.stopping.is_some() { Ladder::step_while_stopping } else { Ladder::step };
+        let step = step(policy.ladder(rule), verdict, failure.after, &mut history, self.now, self.rng.f64());
         if step == Step::Finish {
             return self.finish_handled(id);
         }
         let failure = Arc::new(failure);
-        let new = || Box::new(Trouble { history, standing: None, given_up: None, failures: None });
-        let trouble = entry.trouble.get_or_insert_with(new);
-        trouble.history = history;
+        let trouble = entry.trouble.get_or_insert_with(|| Box::new(Trouble::new(history, Standing::Due(self.now))));
+        let cost_before = trouble.cost();
         let first = trouble.failures.take().map_or_else(|| failure.clone(), |(first, _)| first);
-        trouble.failures = Some((first, failure));
+        (trouble.history, trouble.failures) = (history, Some((first, failure)));
+        partition.failure_cost = partition.failure_cost + trouble.cost() - cost_before;
+        self.memory.failures = self.memory.failures + trouble.cost() - cost_before;
 
         match step {
             Step::Wait(wait) => {
@@ -173,7 +175,7 @@ impl Engine {
         trouble.given_up = Some((reason, rule));
         let attempts = trouble.last_attempt();
         match ladder.give_up {
-            GiveUp::DeadLetter => self.write_dead_letter(id, reason, ladder.dead_letter_topic.clone()),
+            GiveUp::DeadLetter => self.write_dead_letter(id, reason, rule),
             GiveUp::Skip => {
                 let notice = Notice::Skipped(partition.incident(id.entry, attempts), reason);
                 self.counters.skipped += 1;

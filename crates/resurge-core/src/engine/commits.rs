@@ -104,7 +104,7 @@ impl Engine {
         for partition in self.partitions.iter_mut().filter(|it| it.is_dirty && it.leaving != Some(Leaving::Lost)) {
             partition.is_dirty = false;
             let Some(mut map) = partition.progress() else { continue };
-            let is_truncated = map.truncate(self.commits.map_length);
+            let is_truncated = map.fit(self.commits.map_length, self.now);
             if is_truncated && !partition.is_truncated {
                 notices.push(Notice::MapTruncated(partition.source.clone(), map.end));
             }

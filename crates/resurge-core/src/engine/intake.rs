@@ -85,6 +85,9 @@ impl Engine {
 }
 
 impl Pause {
+    /// The end of a pause that lasts until the topic is next described.
+    pub(super) const DESCRIPTION: Time = Time::MAX;
+
     /// A pause that memory has no part in.
     pub(super) fn until(until: Time) -> Self {
         Self { held: usize::MAX, refused: 0, until }

@@ -1,6 +1,6 @@
 //! The memory budget, and each partition's part in it.
 //!
-//! A third of the budget is for fetched records and a twelfth for writes; the Kafka client and the allocator were
+//! A third of the budget is for fetched records and a twelfth for writes and failures; the Kafka client and the allocator were
 //! measured to need the rest. Half of the records' part goes to whoever comes first and half is divided evenly, so
 //! that a stuck partition can't starve the others.
 
@@ -17,6 +17,8 @@ pub(super) struct Memory {
     share: usize,
     /// The cost of all fetched, unfinished records.
     pub records: usize,
+    /// The cost of the failures that unfinished records carry.
+    pub failures: usize,
     /// The cost of all unconfirmed writes.
     pub writes: usize,
     /// The cost of those that the Kafka client has now, rather than waiting to be sent again.
@@ -34,6 +36,7 @@ impl Memory {
             record_limit: usize::try_from(budget / 3).unwrap_or(usize::MAX / 2),
             share: 0,
             records: 0,
+            failures: 0,
             writes: 0,
             writes_in_flight: 0,
         }
@@ -63,9 +66,9 @@ impl Memory {
         self.writes_in_flight > self.record_limit / 4
     }
 
-    /// Whether a partition whose unconfirmed writes cost `own` must wait for them before it starts new records.
+    /// Whether a partition whose writes and failures cost `own` must wait for them before it starts new records.
     #[inline]
-    pub fn writes_are_full(&self, own: usize) -> bool {
-        self.writes > self.record_limit / 4 && own > self.share / 2
+    pub fn extras_are_full(&self, own: usize) -> bool {
+        self.writes + self.failures > self.record_limit / 4 && own > self.share / 2
     }
 }

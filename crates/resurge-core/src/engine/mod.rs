@@ -34,8 +34,8 @@ use crate::time::Time;
 use commits::Commits;
 pub use io::*;
 use memory::Memory;
-use ownership::HandOver;
 pub use ownership::LEAVE_TIME;
+use ownership::{HandOver, Topic};
 use partition::Partition;
 use rate::Limiter;
 pub use status::*;
@@ -51,8 +51,7 @@ pub struct Engine {
     rng: fastrand::Rng,
     key_hasher: foldhash::quality::FixedState,
     partitions: Partitions,
-    /// By topic, for the whole group.
-    partition_counts: Vec<usize>,
+    topics: Vec<Topic>,
     /// The partitions that may have a call to start, served in turn.
     runnable: VecDeque<Ownership>,
     running: usize,
@@ -127,7 +126,7 @@ impl Engine {
             rng: fastrand::Rng::with_seed(seed),
             key_hasher: foldhash::quality::FixedState::with_seed(seed),
             partitions: Partitions::default(),
-            partition_counts: vec![0; plan.topics.len()],
+            topics: vec![Topic::default(); plan.topics.len()],
             runnable: VecDeque::new(),
             running: 0,
             timers: BinaryHeap::new(),

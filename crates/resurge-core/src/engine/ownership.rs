@@ -34,12 +34,34 @@ impl HandOver {
     }
 }
 
+/// What is known of a source topic.
+#[derive(Clone, Default)]
+pub(super) struct Topic {
+    partition_count: usize,
+    /// Every id that a topic of this name has had, the current one last.
+    ids: Vec<u128>,
+}
+
+impl Topic {
+    /// Returns `false` for the description of an earlier topic, which a broker that lags may still give.
+    fn learn(&mut self, id: u128, partition_count: usize) -> bool {
+        if !self.ids.contains(&id) {
+            self.ids.push(id);
+        }
+        let is_current = self.ids.last() == Some(&id);
+        if is_current {
+            self.partition_count = partition_count;
+        }
+        is_current
+    }
+}
+
 impl Engine {
     /// The group has given us partitions. An [`Action::Assign`] follows.
     pub fn handle_assigned(&mut self, assignments: &[Assignment]) {
         let mut starts = Vec::new();
         for assignment in assignments {
-            self.partition_counts[assignment.topic] = assignment.partition_count;
+            self.topics[assignment.topic].learn(assignment.topic_id, assignment.partition_count);
             let began = self.began(assignment);
             for &partition in &assignment.partitions {
                 let id = PartitionId { topic: assignment.topic, partition };
@@ -111,27 +133,45 @@ impl Engine {
     fn disown(&mut self, id: PartitionId) {
         let Some(partition) = self.partitions.remove(id) else { return };
         self.memory.records -= partition.held;
+        self.memory.failures -= partition.failure_cost;
         if partition.running > 0 {
             self.actions.push_back(Action::Cancel(partition.ownership));
         }
     }
 
     /// The log now ends before our position, so all that we hold of it describes records that are gone.
+    ///
+    /// It is read again once the topic has been described, which tells a truncation from a new topic.
     pub(super) fn rewind(&mut self, id: PartitionId, offset: i64) {
-        let Some(&mut Partition { topic_id, began, .. }) = self.partitions.find(id) else { return };
-        let partition = self.own(id, topic_id);
-        (partition.began, partition.next_offset, partition.is_dirty) = (began, Some(offset), true);
-        let notice = Notice::Rewound(partition.source.clone(), offset);
-        // The client's own position only moves forward, until a resume sets it.
-        let partition = self.partitions.find(id).expect("it was just owned");
-        partition.pause(Pause::until(self.now), &mut self.actions);
-        self.notify(notice);
-        self.commits.hurry();
+        let Some(&mut Partition { topic_id, .. }) = self.partitions.find(id) else { return };
+        self.restart(id, topic_id, Some(offset), Pause::DESCRIPTION);
     }
 
-    /// The topic now has this many partitions, which changes our part of `handler.rate`.
-    pub fn handle_partition_count(&mut self, topic: usize, count: usize) {
-        self.partition_counts[topic] = count;
+    fn restart(&mut self, id: PartitionId, topic_id: u128, offset: Option<i64>, until: Time) {
+        let Some(&mut Partition { began, .. }) = self.partitions.find(id) else { return };
+        self.own(id, topic_id);
+        let partition = self.partitions.find(id).expect("it was just owned");
+        (partition.began, partition.next_offset, partition.is_dirty) = (began, offset, true);
+        partition.pause(Pause::until(until), &mut self.actions);
+        let notice = Notice::Rewound(partition.source.clone(), offset.unwrap_or(0));
+        self.notify(notice);
+    }
+
+    /// What Kafka says of a topic now. The driver asks every few seconds, since a new topic of the same name may have
+    /// grown past our position unnoticed, and new partitions change our part of `handler.rate`.
+    pub fn handle_topic_described(&mut self, topic: usize, topic_id: u128, partition_count: usize) {
+        if !self.topics[topic].learn(topic_id, partition_count) {
+            return;
+        }
+        let mut recreated = Vec::new();
+        for partition in self.partitions.iter_mut().filter(|it| it.id.topic == topic && it.leaving.is_none()) {
+            if partition.topic_id != topic_id && topic_id != 0 {
+                recreated.push(partition.id);
+            } else if let Some(pause) = partition.pause.as_mut().filter(|pause| pause.until == Pause::DESCRIPTION) {
+                pause.until = self.now;
+            }
+        }
+        recreated.into_iter().for_each(|id| self.restart(id, topic_id, None, self.now));
         self.redivide();
     }
 
@@ -140,7 +180,8 @@ impl Engine {
         for (index, limiter) in self.limiters.iter_mut().enumerate() {
             let is_limited = |topic: &usize| self.plan.topics[*topic].rate == Some(index);
             let owned = self.partitions.iter().map(|partition| partition.id.topic).filter(is_limited).count();
-            let all = (0..self.plan.topics.len()).filter(is_limited).map(|topic| self.partition_counts[topic]).sum();
+            let all =
+                (0..self.plan.topics.len()).filter(is_limited).map(|topic| self.topics[topic].partition_count).sum();
             limiter.set_part(owned, all);
         }
     }
@@ -166,6 +207,12 @@ impl Engine {
     /// Stops in order. An [`Action::Stop`] follows, by `shutdown_timeout` or, if calls ran until then, a second later.
     pub fn handle_stop_requested(&mut self) {
         self.stop(StopCause::Requested);
+    }
+
+    /// Stops without waiting for the running calls, which are cancelled.
+    pub fn handle_stop_urged(&mut self) {
+        self.stop(StopCause::Requested);
+        self.hand_over(&[], Leaving::InOrder, Duration::ZERO, false);
     }
 
     pub(super) fn stop(&mut self, cause: StopCause) {

@@ -10,15 +10,11 @@ use super::ledger::Ledger;
 use super::memory::{self, Memory};
 use super::{Ownership, PartitionId};
 use crate::policy::History;
-use crate::progress::{HISTORY_BITS, Hole, ProgressMap, Standing};
+use crate::progress::{Hole, ProgressMap, Standing, failure_bits};
 use crate::record::{Delivery, Fetched, Source};
 use crate::settings::Ordering;
 use crate::time::Time;
 use crate::verdict::{Failure, Reason};
-
-/// The map keeps room for this many calls to fail at once: the default concurrency. Room for every running call
-/// would cap a partition at about 250.
-const FAILURES_RESERVED: usize = 64;
 
 pub(super) struct Partition {
     pub id: PartitionId,
@@ -43,10 +39,9 @@ pub(super) struct Partition {
     pub is_scheduled: bool,
     pub running: usize,
     followers: usize,
-    /// How many entries have a standing.
-    standings: usize,
     pub writes_in_flight: usize,
     pub write_cost: usize,
+    pub failure_cost: usize,
 
     /// The earlier owner's holes that the ledger hasn't reached yet.
     inherited: VecDeque<Hole>,
@@ -104,14 +99,23 @@ pub(super) enum Phase {
 /// What a record that has failed carries.
 pub(super) struct Trouble {
     pub history: History,
-    /// What the progress map says of it; set through [`Partition::set_standing`].
-    pub standing: Option<Standing>,
+    pub standing: Standing,
     pub given_up: Option<(Reason, Option<usize>)>,
     /// The first and the latest failure seen by this owner.
     pub failures: Option<(Arc<Failure>, Arc<Failure>)>,
 }
 
 impl Trouble {
+    pub fn new(history: History, standing: Standing) -> Self {
+        Self { history, standing, given_up: None, failures: None }
+    }
+
+    /// The memory that its failures take.
+    pub fn cost(&self) -> usize {
+        let cost = |failure: &Failure| size_of::<Failure>() + failure.error.capacity() + failure.message.capacity();
+        self.failures.as_ref().map_or(0, |(first, latest)| size_of::<Self>() + cost(first) + cost(latest))
+    }
+
     /// Which attempt the last call was, once it is given up. The call that meets the deadline uses none.
     pub fn last_attempt(&self) -> u32 {
         self.history.attempts + u32::from(matches!(self.given_up, Some((Reason::Expired, _))))
@@ -120,7 +124,7 @@ impl Trouble {
 
 impl Entry {
     pub fn standing(&self) -> Option<Standing> {
-        self.trouble.as_ref()?.standing
+        Some(self.trouble.as_ref()?.standing)
     }
 
     pub fn attempts(&self) -> u32 {
@@ -147,7 +151,7 @@ impl Partition {
             is_scheduled: false,
             running: 0,
             followers: 0,
-            standings: 0,
+            failure_cost: 0,
             writes_in_flight: 0,
             write_cost: 0,
             inherited: VecDeque::new(),
@@ -184,7 +188,9 @@ impl Partition {
         loop {
             let offset = self.backlog.front()?.offset;
             let is_inherited = offset < self.inherited_end;
-            if !is_inherited && (!self.map_has_room(offset, rules.map_bits) || memory.writes_are_full(self.write_cost))
+            if !is_inherited
+                && (!self.map_has_room(offset, rules.map_bits)
+                    || memory.extras_are_full(self.write_cost + self.failure_cost))
             {
                 return None;
             }
@@ -203,13 +209,9 @@ impl Partition {
                 Ordering::Partition => Some(0),
                 Ordering::None => None,
             };
-            let entry = Entry { record, phase: Phase::Queued, since: rules.now, lane, follower: None, trouble: None };
+            let trouble = failed.map(|(history, standing)| Box::new(Trouble::new(history, standing)));
+            let entry = Entry { record, phase: Phase::Queued, since: rules.now, lane, follower: None, trouble };
             let index = self.ledger.push(offset, entry);
-            if let Some((history, standing)) = failed {
-                let trouble = Trouble { history, standing: None, given_up: None, failures: None };
-                self.ledger[index].trouble = Some(Box::new(trouble));
-                self.set_standing(index, standing);
-            }
             match lane.and_then(|lane| self.lanes.insert(lane, index)) {
                 Some(last) => {
                     self.ledger[last].follower = Some(index);
@@ -223,9 +225,8 @@ impl Partition {
     /// Whether the map can take this offset, and the failure of every record that heads a lane.
     #[inline]
     pub fn map_has_room(&self, offset: i64, map_bits: usize) -> bool {
-        let may_fail = (self.ledger.len() + 1).saturating_sub(self.followers + self.standings);
-        let histories = self.standings + may_fail.min(FAILURES_RESERVED);
-        self.ledger.bits_with(offset) + histories * HISTORY_BITS <= map_bits || self.ledger.is_empty()
+        let heads = self.ledger.len() + 1 - self.followers;
+        self.ledger.bits_with(offset) + failure_bits(heads) <= map_bits || self.ledger.is_empty()
     }
 
     fn take_inherited(&mut self, offset: i64) -> Option<Hole> {
@@ -236,7 +237,7 @@ impl Partition {
 
     pub fn set_standing(&mut self, index: u32, standing: Standing) {
         let trouble = self.ledger[index].trouble.as_mut().expect("only a record that has failed has a standing");
-        self.standings += usize::from(trouble.standing.replace(standing).is_none());
+        trouble.standing = standing;
         self.is_dirty = true;
     }
 
@@ -252,7 +253,10 @@ impl Partition {
             (None, Some(lane)) => drop(self.lanes.remove(&lane)),
             (None, None) => {}
         }
-        self.standings -= usize::from(entry.standing().is_some());
+        if let Some(trouble) = &entry.trouble {
+            self.failure_cost -= trouble.cost();
+            memory.failures -= trouble.cost();
+        }
         self.release(&entry.record, memory);
         entry
     }
@@ -270,7 +274,7 @@ impl Partition {
         let position = self.backlog.front().map(|record| record.offset).or(self.next_offset)?;
         let own = self.ledger.iter().map(|entry| Hole {
             offset: entry.record.offset,
-            failed: entry.trouble.as_ref().and_then(|trouble| Some((trouble.history, trouble.standing?))),
+            failed: entry.trouble.as_ref().map(|trouble| (trouble.history, trouble.standing)),
         });
         let inherited = self.inherited.iter().copied().filter(|hole| hole.offset >= position);
         Some(ProgressMap {

@@ -130,7 +130,7 @@ impl Engine {
             offsets_lost: counters.offsets_lost,
             commit_failures: counters.commit_failures,
             write_failures: counters.write_failures,
-            memory_bytes: self.memory.records + self.memory.writes,
+            memory_bytes: self.memory.records + self.memory.failures + self.memory.writes,
             partitions: self
                 .partitions
                 .by_id
@@ -142,6 +142,7 @@ impl Engine {
 
     fn problem(&self, partition: &Partition) -> Option<String> {
         let next = partition.backlog.front().map(|record| record.offset);
+        let has_work = next.is_some() || !partition.ready.is_empty();
         Some(if let Some(error) = &partition.fetch_error {
             format!("fetching at offset {} fails: {error}", partition.next_offset.unwrap_or(0))
         } else if let Some(error) = &partition.commit_error {
@@ -152,18 +153,20 @@ impl Engine {
             "calls start once a commit shows that this member owns it".to_owned()
         } else if next.is_some_and(|offset| !partition.map_has_room(offset, self.commits.map_bits)) {
             "its progress map is full, so new records wait for unfinished ones".to_owned()
-        } else if next.is_some() && self.memory.writes_are_full(partition.write_cost) {
-            "its unconfirmed writes fill its part of `memory`".to_owned()
-        } else if partition.pause.is_some() {
-            "its unfinished records fill its part of `memory`, so fetching is paused".to_owned()
+        } else if next.is_some() && self.memory.extras_are_full(partition.write_cost + partition.failure_cost) {
+            "its unconfirmed writes and its failures fill its part of `memory`".to_owned()
         } else if self.memory.writes_lag() {
             "unconfirmed writes fill their part of `memory`, so no records are fetched".to_owned()
-        } else if partition.running > 0 || (next.is_none() && partition.ready.is_empty()) {
-            return None;
-        } else if self.running >= self.plan.settings.concurrency {
-            "other partitions' calls take up all of `concurrency`".to_owned()
-        } else {
+        } else if has_work && self.running < self.plan.settings.concurrency {
             "its calls wait for `handler.rate`".to_owned()
+        } else if has_work && partition.running == 0 {
+            "other partitions' calls take up all of `concurrency`".to_owned()
+        } else if partition.pause.is_some_and(|pause| pause.refused == 0) {
+            "it is about to be read again from its start".to_owned()
+        } else if partition.pause.is_some() {
+            "`memory` has no room for its next record, so fetching is paused".to_owned()
+        } else {
+            return None;
         })
     }
 

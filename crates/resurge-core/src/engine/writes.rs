@@ -1,7 +1,6 @@
 //! Dead letters and outputs. A record ends only once its writes are confirmed; a failed one is sent again.
 
 use std::cmp::Reverse;
-use std::sync::Arc;
 use std::time::Duration;
 
 use slab::Slab;
@@ -60,7 +59,7 @@ impl Engine {
         self.start_writes(record, outputs.iter().map(write));
     }
 
-    pub(super) fn write_dead_letter(&mut self, record: CallId, reason: Reason, topic: Arc<str>) {
+    pub(super) fn write_dead_letter(&mut self, record: CallId, reason: Reason, rule: Option<usize>) {
         let partition = self.partitions.owned(record.ownership).expect("the caller checked the ownership");
         let entry = &partition.ledger[record.entry];
         let trouble = entry.trouble.as_ref().expect("only a record that has failed is dead-lettered");
@@ -74,26 +73,18 @@ impl Engine {
             first_failure: trouble.history.first_failure,
         };
         let (added, source) = (account.headers(), (partition.id, entry.record.offset));
-        // A record that was invalid at first sight stays out of the map unless its write fails: a standing for each
-        // would hold a storm of them to a few hundred writes at a time.
-        if reason != Reason::Invalid || trouble.standing.is_some() {
-            self.note_unwritten(record);
-        }
+        // What the next owner is to do, should this write not be confirmed by then. One more call, where the attempts
+        // allow it, gives it an invalid record's error.
+        let ladder = self.plan.topics[partition.id.topic].policy.ladder(rule);
+        let may_call = reason == Reason::Invalid && entry.attempts() < ladder.attempts;
+        let topic = ladder.dead_letter_topic.clone();
+        partition.set_standing(
+            record.entry,
+            if may_call { Standing::Due(self.now) } else { Standing::GivenUp { reason, rule } },
+        );
         let write =
             Write { kind: WriteKind::DeadLetter, source, topic, payload: incident.delivery.record.payload, added };
         self.start_writes(record, [write].into_iter());
-    }
-
-    /// Tells the next owner what to do, should the dead letter not be confirmed by then.
-    fn note_unwritten(&mut self, record: CallId) {
-        let partition = self.partitions.owned(record.ownership).expect("the caller checked the ownership");
-        let entry = &partition.ledger[record.entry];
-        let Some((reason, rule)) = entry.trouble.as_ref().and_then(|trouble| trouble.given_up) else { return };
-        let ladder = self.plan.topics[partition.id.topic].policy.ladder(rule);
-        // One more call, where the attempts allow it, gives the next owner the error for the dead letter.
-        let may_call = reason == Reason::Invalid && entry.attempts() < ladder.attempts;
-        let standing = if may_call { Standing::Due(self.now) } else { Standing::GivenUp { reason, rule } };
-        partition.set_standing(record.entry, standing);
     }
 
     fn start_writes(&mut self, record: CallId, writes: impl ExactSizeIterator<Item = Write>) {
@@ -163,7 +154,6 @@ impl Engine {
 
     fn rewrite_later(&mut self, id: WriteId, record: CallId, error: WriteError) {
         self.counters.write_failures += 1;
-        self.note_unwritten(record);
         let pending = &mut self.writes.pending[id.0];
         let delay = REWRITE_INITIAL.saturating_mul(2_u32.saturating_pow(pending.failures)).min(REWRITE_MAX);
         self.timers.push(Reverse((self.now + delay.mul_f64(1.0 - self.rng.f64() / 2.0), Timer::Rewrite(id))));

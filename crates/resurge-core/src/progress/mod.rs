@@ -5,6 +5,7 @@
 
 mod bits;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
@@ -31,16 +32,30 @@ const AGE_SECONDS_BITS: u32 = 24;
 const STANDING_BITS: u32 = 34;
 const REASON_BITS: u32 = 3;
 
-/// What a hole's history adds to the map.
-pub const HISTORY_BITS: usize =
+const HISTORY_BITS: usize =
     (ATTEMPTS_BITS + IMMEDIATES_BITS + BACKOFFS_BITS + AGE_SECONDS_BITS + 1 + STANDING_BITS) as usize;
+
+/// A hole's history is a number: none, a new one that follows, or from this on, an earlier one again.
+const NO_HISTORY: u64 = 0;
+const NEW_HISTORY: u64 = 1;
+const EARLIER_HISTORY: u64 = 2;
+
+/// A map that is short of room shares histories between holes. Room is kept for this many.
+const SHARED_HISTORIES: usize = 29;
+
+/// What a map must keep free so that `records` of its holes can fail.
+#[inline]
+pub fn failure_bits(records: usize) -> usize {
+    let reference = number_bits(EARLIER_HISTORY + SHARED_HISTORIES as u64 - 1) - number_bits(NO_HISTORY);
+    records * reference + records.min(SHARED_HISTORIES) * HISTORY_BITS
+}
 
 /// What a hole adds to the map when it lies `distance` offsets past the one before.
 ///
 /// Joining two distances never costs more than they did apart, so finishing a record never grows the map.
 #[inline]
 pub fn hole_bits(distance: i64) -> usize {
-    number_bits(distance as u64 - 1) + 1
+    number_bits(distance as u64 - 1) + number_bits(NO_HISTORY)
 }
 
 /// The bits that holes may take in a map of `length` characters.
@@ -49,7 +64,7 @@ pub fn capacity_bits(length: usize) -> usize {
 }
 
 /// Where a failed record stands.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Standing {
     /// It is to be called again, not before this time.
     Due(Time),
@@ -116,22 +131,62 @@ impl ProgressMap {
         self.holes.first().map_or(self.end, |hole| hole.offset)
     }
 
-    /// Forgets the latest offsets, if need be, to fit `length` characters. Returns whether it did.
+    /// Makes the map fit `length` characters, and returns whether it had to forget its latest offsets for that.
     ///
-    /// What the map no longer covers is replayed in order, so nothing is lost.
-    pub fn truncate(&mut self, length: usize) -> bool {
-        let mut room = capacity_bits(length);
-        let mut previous = self.base() - 1;
-        for (index, hole) in self.holes.iter().enumerate() {
-            let bits = hole_bits(hole.offset - previous) + hole.failed.map_or(0, |_| HISTORY_BITS);
-            let Some(left) = room.checked_sub(bits) else {
-                self.end = hole.offset;
-                self.holes.truncate(index);
-                return true;
-            };
-            (room, previous) = (left, hole.offset);
+    /// First, holes that have used the same attempts share one history with the latest of their times, so a new
+    /// owner retries some later and none earlier. What the map no longer covers is replayed in order.
+    pub fn fit(&mut self, length: usize, now: Time) -> bool {
+        let scale = |due: Time| due.since(now).as_secs().checked_ilog2();
+        if self.fitting(length) < self.holes.len() {
+            self.share_histories(|history, due| (history.immediates, history.backoffs, scale(due)));
         }
-        false
+        if self.fitting(length) < self.holes.len() {
+            self.share_histories(|_, _| ());
+        }
+        let fitting = self.fitting(length);
+        let Some(first_forgotten) = self.holes.get(fitting) else { return false };
+        self.end = first_forgotten.offset;
+        self.holes.truncate(fitting);
+        true
+    }
+
+    /// How many of the holes fit.
+    fn fitting(&self, length: usize) -> usize {
+        let mut room = capacity_bits(length);
+        let fits = |&(gap, reference): &(u64, u64)| {
+            let bits =
+                number_bits(gap) + number_bits(reference) + if reference == NEW_HISTORY { HISTORY_BITS } else { 0 };
+            room.checked_sub(bits).inspect(|left| room = *left).is_some()
+        };
+        self.codes().take_while(fits).count()
+    }
+
+    /// For each hole, the offsets between it and the one before, and the number that stands for its history.
+    fn codes(&self) -> impl Iterator<Item = (u64, u64)> {
+        let (mut previous, mut written) = (self.base() - 1, BTreeMap::new());
+        self.holes.iter().map(move |hole| {
+            let gap = (hole.offset - std::mem::replace(&mut previous, hole.offset) - 1) as u64;
+            let next = EARLIER_HISTORY + written.len() as u64;
+            let reference = hole.failed.map_or(NO_HISTORY, |failed| *written.entry(failed).or_insert(next));
+            (gap, if reference == next { NEW_HISTORY } else { reference })
+        })
+    }
+
+    /// Gives one history to all holes that agree in their attempts, in being given up or not, and in `likeness`.
+    fn share_histories<L: Ord>(&mut self, likeness: impl Fn(History, Time) -> L) {
+        let class = |(history, standing): (History, Standing)| match standing {
+            Standing::Due(due) => (history.attempts, None, likeness(history, due)),
+            given_up => (history.attempts, Some(given_up), likeness(history, Time::default())),
+        };
+        let mut shared = BTreeMap::new();
+        for failed @ (history, standing) in self.holes.iter().filter_map(|hole| hole.failed) {
+            let (most, latest) = shared.entry(class(failed)).or_insert(failed);
+            most.immediates = most.immediates.max(history.immediates);
+            most.backoffs = most.backoffs.max(history.backoffs);
+            most.first_failure = most.first_failure.max(history.first_failure);
+            *latest = standing.max(*latest);
+        }
+        self.holes.iter_mut().for_each(|hole| hole.failed = hole.failed.map(|failed| shared[&class(failed)]));
     }
 
     /// The metadata to commit with [`ProgressMap::base`].
@@ -143,14 +198,12 @@ impl ProgressMap {
             bits.number(number);
         }
         bits.number(self.holes.len() as u64);
-        let mut previous = self.base() - 1;
-        for hole in &self.holes {
-            bits.number((hole.offset - previous - 1) as u64);
-            bits.fixed(hole.failed.is_some().into(), 1);
-            if let Some((history, standing)) = hole.failed {
+        for (hole, (gap, reference)) in self.holes.iter().zip(self.codes()) {
+            bits.number(gap);
+            bits.number(reference);
+            if let (Some((history, standing)), NEW_HISTORY) = (hole.failed, reference) {
                 write_failed(&mut bits, history, standing, written);
             }
-            previous = hole.offset;
         }
         let mut bytes = bits.finish();
         bytes.extend(crc32fast::hash(&bytes).to_be_bytes());
@@ -205,11 +258,15 @@ fn read_map(bits: &mut BitReader<'_>, now: Time) -> Option<ProgressMap> {
     let began = u32::try_from(bits.number()?).ok()?;
     let written = Time::from_millis(bits.number()?);
     let end = base.checked_add_unsigned(bits.number()?)?;
-    let mut holes = Vec::new();
+    let (mut holes, mut histories) = (Vec::new(), Vec::new());
     let mut previous = base - 1;
     for _ in 0..bits.number()? {
         let offset = (previous + 1).checked_add_unsigned(bits.number()?).filter(|&offset| offset < end)?;
-        let failed = if bits.fixed(1)? == 1 { Some(read_failed(bits, written, now)?) } else { None };
+        let failed = match bits.number()? {
+            NO_HISTORY => None,
+            NEW_HISTORY => Some(*histories.push_mut(read_failed(bits, written, now)?)),
+            earlier => Some(*histories.get(usize::try_from(earlier - EARLIER_HISTORY).ok()?)?),
+        };
         holes.push(Hole { offset, failed });
         previous = offset;
     }

@@ -166,7 +166,7 @@ pub struct Handler {
     /// The `Content-Type` when the record has no such header. Default: `application/octet-stream`.
     pub content_type: Option<String>,
     /// Headers added to every request. Their values are treated as secrets.
-    pub headers: BTreeMap<String, Secret>,
+    pub headers: Option<BTreeMap<String, Secret>>,
     /// Speak HTTP/2 from the first byte. Without it, only TLS negotiates HTTP/2.
     pub http2: Option<bool>,
     /// PEM certificates to trust instead of the system's.
@@ -191,7 +191,7 @@ impl Handler {
             timeout: self.timeout.or(base.timeout),
             batch: self.batch.or(base.batch),
             content_type: self.content_type.clone().or(base.content_type.clone()),
-            headers: if self.headers.is_empty() { base.headers.clone() } else { self.headers.clone() },
+            headers: self.headers.clone().or(base.headers.clone()),
             http2: self.http2.or(base.http2),
             ca_file: self.ca_file.clone().or(base.ca_file.clone()),
             cert_file: self.cert_file.clone().or(base.cert_file.clone()),

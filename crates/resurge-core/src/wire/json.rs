@@ -68,6 +68,9 @@ struct Written<'a> {
     message: Option<String>,
     after_ms: Option<f64>,
     emit: Option<Vec<WrittenOutput>>,
+    /// Other unknown fields are ignored, but under one of these names records would be lost unseen.
+    #[serde(alias = "emitted", alias = "output", alias = "outputs")]
+    emits: Option<serde::de::IgnoredAny>,
 }
 
 /// Borrows where it can, which a `Cow` inside an `Option` doesn't.
@@ -112,7 +115,15 @@ impl Answer {
             Err(error) => {
                 let id = serde_json::from_slice::<OnlyId>(json).ok().and_then(|only| only.id);
                 let id = id.filter(|_| json.trim_ascii_start().starts_with(b"{"));
-                return Self { id, result: Err(malformed(error).private()) };
+                // What comes before this in such a message quotes the value.
+                let cause = error.to_string();
+                let cause = cause.rsplit_once(", expected").filter(|_| cause.starts_with("invalid")).map_or(
+                    cause.clone(),
+                    |(_, expected)| {
+                        format!("a field has the wrong type (keys and values are strings): expected{expected}")
+                    },
+                );
+                return Self { id, result: Err(malformed(cause)) };
             }
         };
         let stated = written.verdict.as_ref().map(|word| word.0.parse::<Verdict>()).transpose();
@@ -127,7 +138,9 @@ impl Answer {
             (Ok(None), None) => implied,
             (Ok(stated), _) => stated,
         };
-        let result = if verdict == Some(Verdict::Ok) {
+        let result = if written.emits.is_some() {
+            Err(malformed("records to emit go in `emit`"))
+        } else if verdict == Some(Verdict::Ok) {
             written.emit.into_iter().flatten().map(WrittenOutput::read).collect()
         } else {
             let error = written.error.unwrap_or_else(|| "Unnamed".to_owned());
@@ -165,5 +178,28 @@ fn read_bytes(field: &str, text: Option<String>, base64: Option<String>) -> Resu
             STANDARD.decode(base64).map(Some).map_err(|_| malformed(format!("`{field}_base64` is not base64")))
         }
         (Some(_), Some(_)) => Err(malformed(format!("it has both `{field}` and `{field}_base64`"))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn logged(json: &str) -> String {
+        let answer = Answer::parse(json.as_bytes(), None);
+        assert_eq!(answer.id, Some(7));
+        answer.result.unwrap_err().to_string()
+    }
+
+    #[test]
+    fn a_mistake_in_an_answer_is_named_in_the_log_without_its_values() {
+        assert!(logged(r#"{"id":7,"verdict":"ok","emits":[]}"#).ends_with("go in `emit`"));
+        assert!(
+            logged(r#"{"id":7,"verdict":"ok","emit":[{"topic":"t","value":{}}]}"#).contains("expected a string at")
+        );
+        assert!(
+            logged(r#"{"id":7,"verdict":"ok","emit":[{"topic":"t","vaule":""}]}"#).contains("unknown field `vaule`")
+        );
+        assert!(!logged(r#"{"id":7,"verdict":"ok","emit":"4111-1111"}"#).contains("4111"));
     }
 }

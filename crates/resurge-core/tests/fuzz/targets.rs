@@ -37,16 +37,20 @@ fn take_over(metadata: &[u8]) {
     engine.handle_assigned(&[Assignment { partition_count: 1, partitions: vec![0], commits, ..Assignment::default() }]);
     let record = |offset| Fetched { offset, timestamp: 0, payload: Payload::new(None, None, &Headers::default()) };
     engine.handle_fetched(PartitionId { topic: 0, partition: 0 }, 0, (COMMITTED..COMMITTED + RECORDS).map(record));
-    while let Some(action) = engine.poll_action() {
-        if let Action::Commit(commits) = action {
-            assert_eq!(commits[0].1.offset, COMMITTED);
-            engine.handle_commit_ended(&[]);
-        }
-    }
     let mut called = Vec::new();
-    while let Some(call) = engine.poll_call() {
-        called.push(call.delivery.record.offset);
-        engine.handle_call_ended(call.id, Outcome::Handled(Vec::new()));
+    loop {
+        while let Some(call) = engine.poll_call() {
+            called.push(call.delivery.record.offset);
+            engine.handle_call_ended(call.id, Outcome::Handled(Vec::new()));
+        }
+        match engine.poll_action() {
+            Some(Action::Commit(commits)) => {
+                assert_eq!(commits[0].1.offset, COMMITTED);
+                engine.handle_commit_ended(&[]);
+            }
+            Some(_) => {}
+            None => break,
+        }
     }
     let map = ProgressMap::decode(COMMITTED, metadata, now()).ok();
     let is_due = |offset: &i64| match map.as_ref().filter(|map| *offset < map.end) {

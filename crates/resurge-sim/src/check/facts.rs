@@ -21,6 +21,8 @@ pub(super) struct Facts<'a> {
     pub lanes: Vec<Lane>,
     /// Each with whether it can know. Their calls are a zombie's, to which the promises of order don't reach.
     pub ousted: BTreeMap<MemberId, bool>,
+    /// The members that have stopped in order.
+    pub stopped: BTreeSet<MemberId>,
     pub faulty_until: Time,
     /// The commit that is being judged, decoded once.
     pub incoming: Option<ProgressMap>,
@@ -78,6 +80,7 @@ pub(super) struct Record {
 }
 
 pub(super) struct Call {
+    pub member: MemberId,
     pub attempt: u32,
     pub ending: Option<Ending>,
     /// The soonest that the next call may start.
@@ -90,13 +93,14 @@ pub(super) struct Call {
 
 impl<'a> Facts<'a> {
     pub fn new(conditions: Conditions<'a>) -> Self {
-        let (records, partitions, ousted) = Default::default();
+        let (records, partitions, ousted, stopped) = Default::default();
         Self {
             conditions,
             records,
             partitions,
             lanes: Vec::new(),
             ousted,
+            stopped,
             faulty_until: Time::default(),
             incoming: None,
         }
@@ -182,7 +186,7 @@ impl<'a> Facts<'a> {
             Event::Committed(id, _) => {
                 let commit = self.incoming.take();
                 let partition = self.partition(id);
-                (partition.commit, partition.expects_late_commit) = (commit, false);
+                (partition.commit, partition.expects_late_commit, partition.last_activity) = (commit, false, now);
             }
             Event::Observed(_, ref status, _) => {
                 let has_room = status.partitions.iter().map(|it| it.running).sum::<usize>()
@@ -203,7 +207,8 @@ impl<'a> Facts<'a> {
                 self.lanes.iter_mut().for_each(|lane| _ = lane.running.take_if(|(runner, _)| *runner == member));
             }
             Event::Rejoined(member) => _ = self.ousted.remove(&member),
-            Event::FellOut(_) | Event::Stopped(..) | Event::Note(_) => {}
+            Event::Stopped(member, _) => _ = self.stopped.insert(member),
+            Event::FellOut(_) | Event::Note(_) => {}
         }
     }
 
@@ -280,7 +285,8 @@ impl<'a> Facts<'a> {
         if is_disturbed {
             (record.immediates, record.backoffs) = (0, 0);
         }
-        record.call = Some(Call { attempt, ending: None, due: now, has_ended_it: false, disruptions, assignments });
+        record.call =
+            Some(Call { member, attempt, ending: None, due: now, has_ended_it: false, disruptions, assignments });
         if let Some((lane, index)) = record.lane {
             (self.lanes[lane].cursor, self.lanes[lane].running) = (Some(index), Some((member, position.offset)));
         }
@@ -367,7 +373,7 @@ impl<'a> Facts<'a> {
 /// A commit as a new owner would take it. Times in it stay as the writer's clock had them.
 fn decode(commit: &Commit) -> ProgressMap {
     let plain = ProgressMap { topic: 0, began: 0, holes: Vec::new(), end: commit.offset };
-    ProgressMap::decode(commit.offset, &commit.metadata, Time::from_millis(u64::MAX)).unwrap_or(plain)
+    ProgressMap::decode(commit.offset, &commit.metadata, Time::MAX).unwrap_or(plain)
 }
 
 /// Whether a new owner would pass over `offset`.

@@ -134,10 +134,14 @@ pub(super) fn bounded_attempts(facts: &Facts<'_>, _: Time, event: Option<&Event>
         ..
     }) = call.ending
     {
+        let is_last = call.attempt >= facts.ladder(position, rule).attempts;
+        if is_last && verdict != Verdict::Invalid && attempt == call.attempt && facts.stopped.contains(&call.member) {
+            // A member that is stopping gives a last attempt back.
+            return Ok(());
+        }
         expected += 1;
         // A new owner may call an invalid record whose dead letter isn't confirmed, to learn the error.
-        let may_call = call.attempt < facts.ladder(position, rule).attempts
-            && (verdict != Verdict::Invalid || facts.has_moved_since_call(position));
+        let may_call = !is_last && (verdict != Verdict::Invalid || facts.has_moved_since_call(position));
         require!(may_call || restarts_add, position, "is called again after attempt {} was its last", call.attempt);
     }
     require!(attempt == expected, position, "gets attempt {attempt}, where {expected} is next");
@@ -155,8 +159,8 @@ pub(super) fn never_early(facts: &Facts<'_>, now: Time, event: Option<&Event>) -
             return Ok(());
         }
         (Some(call), _) if !is_disturbed => call.due,
-        // A map rounds up to the millisecond.
-        (_, Some((_, Standing::Due(due)))) => due.minus(Duration::from_millis(1)),
+        // A map rounds due times up, and a crowded one shares the latest.
+        (Some(call), Some((_, Standing::Due(due)))) => call.due.min(due.minus(Duration::from_millis(1))),
         _ => return Ok(()),
     };
     require!(now + ROUNDING >= due, position, "is called {:?} before it is due", due.since(now));

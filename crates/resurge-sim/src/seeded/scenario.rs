@@ -189,7 +189,7 @@ impl Scenario {
         };
         let span = draw.millis(1000..=12_000);
         // Now and then, more records wait in one partition than its progress map holds.
-        let is_crowded = draw.0.u32(..200) == 0;
+        let is_crowded = draw.0.u32(..1000) == 0;
         let partition_counts: Vec<_> = match is_crowded {
             true => vec![1],
             false => (0..draw.one_of(&[1, 1, 2])).map(|_| draw.0.usize(1..=3)).collect(),
@@ -197,8 +197,9 @@ impl Scenario {
         let mut settings = draw.settings(partition_counts.len(), &timing);
         let record_bytes = draw.one_of(&[8, 8, 1000]);
         let mut happenings = if is_crowded {
-            (settings.concurrency, settings.ordering, settings.handler.rate) = (64, Ordering::Key, None);
-            draw.records(600, 2000, 90, span, record_bytes)
+            (settings.concurrency, settings.ordering, settings.handler.rate) =
+                (draw.one_of(&[64, 4096]), Ordering::Key, None);
+            draw.records(3000, 100_000, 90, span, record_bytes)
         } else {
             let (count, keys, failing) =
                 (draw.0.usize(1..=50), draw.one_of(&[1, 3, 10, 100]), draw.one_of(&[0, 10, 30, 70]));

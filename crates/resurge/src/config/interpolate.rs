@@ -9,22 +9,25 @@ use toml::de::{DeTable, DeValue};
 /// Where it went wrong, how, and what to do.
 type Failed = (Range<usize>, String, &'static str);
 
-pub(super) fn table(table: &mut DeTable<'_>) -> Result<(), Failed> {
-    table.iter_mut().try_for_each(|(_, inner)| value(inner))
+/// Each value that was filled in, and what was written for it.
+pub(super) type Fillings = Vec<(String, String)>;
+
+pub(super) fn table(table: &mut DeTable<'_>, fillings: &mut Fillings) -> Result<(), Failed> {
+    table.iter_mut().try_for_each(|(_, inner)| value(inner, fillings))
 }
 
-fn value(spanned: &mut Spanned<DeValue<'_>>) -> Result<(), Failed> {
+fn value(spanned: &mut Spanned<DeValue<'_>>, fillings: &mut Fillings) -> Result<(), Failed> {
     let span = spanned.span();
     match spanned.get_mut() {
-        DeValue::String(text) => *text = fill(text).map_err(|(message, help)| (span, message, help))?.into(),
-        DeValue::Array(values) => values.iter_mut().try_for_each(value)?,
-        DeValue::Table(inner) => table(inner)?,
+        DeValue::String(text) => *text = fill(text, fillings).map_err(|(message, help)| (span, message, help))?.into(),
+        DeValue::Array(values) => values.iter_mut().try_for_each(|inner| value(inner, fillings))?,
+        DeValue::Table(inner) => table(inner, fillings)?,
         _ => {}
     }
     Ok(())
 }
 
-fn fill(mut text: &str) -> Result<String, (String, &'static str)> {
+fn fill(mut text: &str, fillings: &mut Fillings) -> Result<String, (String, &'static str)> {
     let mut filled = String::new();
     while let Some((before, rest)) = text.split_once("${") {
         filled += before;
@@ -36,7 +39,7 @@ fn fill(mut text: &str) -> Result<String, (String, &'static str)> {
         let unclosed =
             || ("`${` has no closing `}`".to_owned(), "write ${NAME} or ${file:PATH}, or $${ for a plain ${");
         let (name, after) = rest.split_once('}').ok_or_else(unclosed)?;
-        filled += &match name.strip_prefix("file:") {
+        let filling = match name.strip_prefix("file:") {
             Some(path) => super::read_text(Path::new(path))
                 .map(|content| content.trim_end_matches(['\r', '\n']).to_owned())
                 .map_err(|error| {
@@ -51,6 +54,8 @@ fn fill(mut text: &str) -> Result<String, (String, &'static str)> {
                 )
             })?,
         };
+        filled += &filling;
+        fillings.push((filling, format!("${{{name}}}")));
         text = after;
     }
     Ok(filled + text)

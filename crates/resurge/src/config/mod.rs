@@ -46,9 +46,9 @@ impl Config {
 
     /// Reads TOML text, filling in `${NAME}` and `${file:PATH}`. Errors call it `name`.
     pub fn parse(name: &str, text: &str) -> Result<Self, ConfigError> {
-        let source = Source { name: name.to_owned(), text: text.to_owned() };
+        let mut source = Source { name: name.to_owned(), text: text.to_owned(), fillings: Vec::new() };
         let mut table = DeTable::parse(text).map_err(|error| source.toml_error(&error))?;
-        interpolate::table(table.get_mut())
+        interpolate::table(table.get_mut(), &mut source.fillings)
             .map_err(|(span, message, help)| source.error(span, &message, Some(help)))?;
         let settings = Settings::deserialize(Deserializer::from(table)).map_err(|error| source.toml_error(&error))?;
         Ok(Self { settings, source: Some(source), overrides: Vec::new() })

@@ -36,6 +36,7 @@ impl std::error::Error for ConfigError {}
 pub(super) struct Source {
     pub name: String,
     pub text: String,
+    pub fillings: super::interpolate::Fillings,
 }
 
 const TOP_LEVEL_KEYS: [&str; 11] = [
@@ -75,6 +76,15 @@ impl Source {
 
     pub fn error(&self, span: Range<usize>, message: &str, help: Option<&str>) -> ConfigError {
         let (line, shown) = self.line_at(span.start);
+        // What comes from the environment or a file is often a secret, so a message shows it as it was written.
+        let on_line = self
+            .fillings
+            .iter()
+            .filter(|(filling, written)| filling.len() >= 4 && self.text[line.clone()].contains(written));
+        let message = &on_line.fold(message.to_owned(), |message, (filling, written)| {
+            let quoted = format!("{filling:?}");
+            message.replace(&quoted[1..quoted.len() - 1], filling).replace(filling, written)
+        });
         let within = |position: usize| position.clamp(line.start, line.end) - line.start;
         let snippet = Snippet::source(&shown)
             .path(&self.name)

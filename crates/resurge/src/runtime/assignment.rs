@@ -15,7 +15,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::Event;
 
 const RETRY_DELAY: Duration = Duration::from_millis(500);
-const COUNT_INTERVAL: Duration = Duration::from_secs(10);
+const DESCRIBE_INTERVAL: Duration = Duration::from_secs(3);
 
 /// A topic that is unknown for this many tries was deleted, and isn't just missing from one broker's view.
 const UNKNOWN_TOPIC_TRIES: usize = 10;
@@ -32,22 +32,19 @@ pub(super) struct Surveyor {
 impl Surveyor {
     pub fn new(lookup: Lookup, plan: Arc<Plan>, sources: Vec<TopicFacts>, events: UnboundedSender<Event>) -> Self {
         let surveyor = Self { lookup, plan, sources: Arc::new(Mutex::new(sources)), events };
-        if !surveyor.plan.rates.is_empty() {
-            let watcher = surveyor.clone();
-            thread::spawn(move || watcher.watch_partition_counts());
-        }
+        let watcher = surveyor.clone();
+        thread::spawn(move || watcher.watch_topics());
         surveyor
     }
 
-    /// New partitions may all go to other members, and still change our part of the rate.
-    fn watch_partition_counts(&self) {
+    fn watch_topics(&self) {
         while !self.events.is_closed() {
             for (topic, plan) in self.plan.topics.iter().enumerate() {
                 if let Ok(facts) = self.lookup.describe(&plan.name) {
-                    self.events.send(Event::PartitionCount { topic, count: facts.partitions }).ok();
+                    self.events.send(Event::Described(topic, facts)).ok();
                 }
             }
-            thread::sleep(COUNT_INTERVAL);
+            thread::sleep(DESCRIBE_INTERVAL);
         }
     }
 

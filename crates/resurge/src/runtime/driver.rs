@@ -6,12 +6,13 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use resurge_core::engine::{Action, CallId, Engine, PartitionId, StopCause};
+use resurge_core::engine::{Action, CallId, Engine, PartitionId, Status, StopCause};
 use resurge_core::plan::Plan;
-use resurge_core::time::Time;
+use resurge_core::time::{Human, Time};
 use resurge_core::verdict::Outcome;
 use resurge_kafka::{Consumer, Fetch, Fetcher, GroupEvent, Rebalance, RebalanceKind};
 use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::oneshot;
 use tokio::time::{Instant, Sleep};
 
 use super::assignment::Surveyor;
@@ -40,6 +41,7 @@ pub(super) struct Driver {
     ended: Vec<(CallId, Outcome)>,
     writer: Writer,
     hooks: Hooks,
+    askers: Vec<oneshot::Sender<Status>>,
 }
 
 /// The wall clock as it stood at the start, moved on by the monotonic one.
@@ -85,6 +87,7 @@ impl Driver {
             may_have_records: false,
             rebalances: VecDeque::new(),
             ended: Vec::new(),
+            askers: Vec::new(),
             plan,
             clock,
             bell,
@@ -145,6 +148,8 @@ impl Driver {
             });
         }
         self.workers.flush();
+        // Answered last, when whatever could start has started.
+        self.askers.drain(..).for_each(|asker| drop(asker.send(self.engine.status())));
         Ok(None)
     }
 
@@ -159,10 +164,12 @@ impl Driver {
             Event::Group(GroupEvent::Committed(failed)) => self.engine.handle_commit_ended(&failed),
             Event::Group(GroupEvent::Fatal(error)) => return Err(error.into()),
             Event::Assignments(assignments) => self.engine.handle_assigned(&assignments),
-            Event::PartitionCount { topic, count } => self.engine.handle_partition_count(topic, count),
-            Event::Status(answer) => drop(answer.send(self.engine.status())),
+            Event::Described(topic, facts) => self.engine.handle_topic_described(topic, facts.id, facts.partitions),
+            Event::StopNow => self.engine.handle_stop_urged(),
+            Event::Status(asker) => self.askers.push(asker),
             Event::Stop => {
-                tracing::info!("stopping once the running calls have ended");
+                let limit = Human(self.plan.settings.shutdown_timeout);
+                tracing::info!("stopping once the running calls have ended, in {limit} at most");
                 self.engine.handle_stop_requested();
             }
         }

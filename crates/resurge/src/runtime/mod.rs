@@ -15,6 +15,7 @@ use std::sync::atomic::Ordering;
 
 use resurge_core::engine::{Assignment, LEAVE_TIME, Status};
 use resurge_core::plan::Plan;
+use resurge_core::topics::TopicFacts;
 use resurge_kafka::GroupEvent;
 use tokio::sync::{mpsc, oneshot};
 
@@ -27,9 +28,10 @@ pub(crate) use notices::Hooks;
 pub(crate) enum Event {
     Group(GroupEvent),
     Assignments(Vec<Assignment>),
-    PartitionCount { topic: usize, count: usize },
+    Described(usize, TopicFacts),
     Status(oneshot::Sender<Status>),
     Stop,
+    StopNow,
 }
 
 pub(crate) struct Setup {
@@ -90,8 +92,8 @@ async fn on_own_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'sta
     receiver.await.expect("the thread panicked")
 }
 
-/// Resolves on SIGTERM or Ctrl-C. The handlers are in place from this call on.
-pub(crate) fn termination() -> impl Future<Output = ()> {
+/// Stops the consumer on SIGTERM or Ctrl-C, and at once on a further Ctrl-C. It never resolves.
+pub(crate) fn stop_on_signals(handle: Handle) -> impl Future<Output = ()> {
     use tokio::signal::unix::{SignalKind, signal};
     let listen = |kind| signal(kind).expect("the runtime has its I/O driver enabled");
     let (mut terminate, mut interrupt) = (listen(SignalKind::terminate()), listen(SignalKind::interrupt()));
@@ -100,5 +102,10 @@ pub(crate) fn termination() -> impl Future<Output = ()> {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
+        handle.stop();
+        // Not on a second SIGTERM, which supervisors send to a process and again to its group.
+        interrupt.recv().await;
+        handle.events.send(Event::StopNow).ok();
+        std::future::pending().await
     }
 }

@@ -10,6 +10,7 @@ use resurge::time::Time;
 use resurge::wire::child::Unanswered;
 use resurge::wire::json::write_record;
 use resurge::{Failure, Output, Record, Secret, Secrets};
+use tokio::sync::oneshot::error::TryRecvError;
 use tokio::sync::{Notify, oneshot};
 use tokio::task::JoinHandle;
 
@@ -29,6 +30,7 @@ pub struct Child {
 pub struct Caller {
     state: Mutex<State>,
     has_lines: Notify,
+    cancelled: Notify,
     start: Instant,
 }
 
@@ -41,7 +43,8 @@ struct State {
 impl Child {
     pub(super) fn start(command: &[Secret], timeout: Duration, secrets: &Secrets) -> Result<Self, Fault> {
         let state = Mutex::new(State { unwritten: Vec::new(), calls: Unanswered::new(timeout) });
-        let caller = Arc::new(Caller { state, has_lines: Notify::new(), start: Instant::now() });
+        let caller =
+            Arc::new(Caller { state, has_lines: Notify::new(), cancelled: Notify::new(), start: Instant::now() });
         let supervisor = Supervisor { command: command.to_vec(), secrets: secrets.clone(), caller: caller.clone() };
         let help = r#"write the program and each argument as its own string, such as ["python3", "handler.py"]"#;
         let process = supervisor.spawn().map_err(|message| Fault::new("command", message, help))?;
@@ -68,7 +71,7 @@ impl Caller {
         Time::from_epoch(self.start.elapsed())
     }
 
-    pub fn call(&self, record: &Record) -> impl Future<Output = Result<Vec<Output>, Failure>> + use<> {
+    pub fn call(self: &Arc<Self>, record: &Record) -> impl Future<Output = Result<Vec<Output>, Failure>> + use<> {
         let (reply, answer) = oneshot::channel();
         let mut state = self.state();
         let id = state.calls.send(self.now(), reply);
@@ -76,6 +79,25 @@ impl Caller {
             self.has_lines.notify_one();
         }
         write_record(id, record.delivery(), &mut state.unwritten);
-        async { answer.await.expect("the supervisor answers every call that it takes") }
+        let pending = Pending { answer, caller: self.clone() };
+        async move {
+            // The whole of it moves in here, and not just the field.
+            let mut pending = pending;
+            (&mut pending.answer).await.expect("the supervisor answers every call that it takes")
+        }
+    }
+}
+
+/// A call that tells the supervisor if it is dropped unanswered.
+struct Pending {
+    answer: oneshot::Receiver<Result<Vec<Output>, Failure>>,
+    caller: Arc<Caller>,
+}
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        if matches!(self.answer.try_recv(), Err(TryRecvError::Empty)) {
+            self.caller.cancelled.notify_one();
+        }
     }
 }

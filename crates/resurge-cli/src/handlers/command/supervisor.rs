@@ -38,6 +38,8 @@ pub(super) struct Supervisor {
 enum End {
     Exited,
     Hung,
+    /// It has lines of a partition that is about to be another member's, and a line can't be taken back.
+    Cancelled,
     Stopped,
 }
 
@@ -69,6 +71,10 @@ impl Supervisor {
             if timeout(delay, &mut stop).await.is_ok() {
                 return;
             }
+            // A call cancelled while there was no child must not reach the next.
+            if timeout(Duration::ZERO, self.caller.cancelled.notified()).await.is_ok() {
+                self.abandon_all();
+            }
             (child, delay) = (self.spawn(), (2 * delay).min(RESTART_DELAY_MAX));
         }
     }
@@ -96,9 +102,10 @@ impl Supervisor {
                     _ = closed => End::Exited,
                     _ = child.wait() => End::Exited,
                     () = self.watch_timeouts() => End::Hung,
+                    () = self.caller.cancelled.notified() => End::Cancelled,
                     _ = stop => End::Stopped,
                 };
-                if end != End::Hung {
+                if matches!(end, End::Exited | End::Stopped) {
                     timeout(EXIT_TIME, child.wait()).await.ok();
                 }
                 // The whole group, since the command may be a shell with the handler under it.
@@ -119,6 +126,10 @@ impl Supervisor {
         };
         match end {
             End::Stopped => {}
+            End::Cancelled => {
+                warn!("killed the handler, which had not answered calls that are cancelled");
+                self.abandon_all();
+            }
             End::Hung => error!("the handler has answered nothing within handler.timeout, and was killed"),
             End::Exited => {
                 let status = status.map_or_else(|error| error.to_string(), |status| status.to_string());
@@ -128,6 +139,10 @@ impl Supervisor {
             }
         }
         (end, answered)
+    }
+
+    fn abandon_all(&self) {
+        self.fail(|calls| calls.abandon(&Failure::new("HandlerRestarted", "another record's call was cancelled")));
     }
 
     /// Fails all calls, and forgets their lines, which the next child must not get.

@@ -51,7 +51,7 @@ impl Template {
         }
 
         let mut headers = HeaderMap::new();
-        for (name, value) in &handler.headers {
+        for (name, value) in handler.headers.iter().flatten() {
             let fault = |message, help| Fault::new("headers", format!("{name:?} {message}"), help);
             let name =
                 HeaderName::try_from(name).map_err(|_| fault("is not a header name", "use letters, digits and `-`"))?;
