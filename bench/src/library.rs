@@ -1,7 +1,8 @@
 //! resurge as a library, with default settings apart from `concurrency`.
 
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use resurge::{Consumer, Handler, OrVerdict, Record, Verdict};
@@ -16,6 +17,8 @@ struct Meter {
     ended: AtomicU64,
     marks: [OnceLock<Mark>; 2],
     done: Notify,
+    /// A sample, since a timer overshoots and the bound assumes that it doesn't.
+    call_times: Mutex<Vec<Duration>>,
 }
 
 impl Meter {
@@ -37,8 +40,11 @@ pub fn run(job: &Job) -> Result<Run> {
         Workload::Storm => {
             Handler::new(async |_: Record| Err::<(), _>("the record is invalid").or_verdict(Verdict::Invalid))
         }
-        Workload::Io => Handler::new(move |_: Record| async move {
+        Workload::Io => Handler::new(move |record: Record| async move {
+            let start = (record.offset() % 1000 == 0).then(Instant::now);
+            drop(record);
             tokio::time::sleep(CALL_TIME).await;
+            start.into_iter().for_each(|start| meter.call_times.lock().expect("no call panics").push(start.elapsed()));
             meter.count()
         }),
         _ => Handler::new(move |_: Record| async move { meter.count() }),
@@ -52,5 +58,8 @@ pub fn run(job: &Job) -> Result<Run> {
     tokio::runtime::Runtime::new()?.block_on(consumer.run_until(meter.done.notified()))?;
     ensure!(meter.ended.load(Ordering::Relaxed) == job.records, "a record was repeated");
     crate::data::check_committed(job, &group)?;
-    Ok(Run::between(*meter.marks[0].wait(), *meter.marks[1].wait(), job.records))
+    let times = meter.call_times.lock().expect("no call panics");
+    let mean = times.iter().sum::<Duration>().checked_div(times.len() as u32);
+    let setting = mean.map(|mean| format!("calls took {mean:.1?}")).unwrap_or_default();
+    Ok(Run { setting, ..Run::between(*meter.marks[0].wait(), *meter.marks[1].wait(), job.records) })
 }

@@ -15,7 +15,7 @@ use crate::verdict::{Reason, Verdict};
 /// A partition lists this many of its delayed records, the oldest first.
 const DELAYED_LISTED: usize = 10;
 
-/// A call or a write is listed once it has taken this long.
+/// A call or a write is listed once it has taken this long, or at once if its record has failed.
 const SLOW: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -172,6 +172,7 @@ impl Engine {
 
     fn delayed(&self, entry: &Entry, failing: Option<&Pending>) -> Option<Delayed> {
         let elapsed = self.now.since(entry.since);
+        let is_notable = elapsed >= SLOW || entry.trouble.is_some();
         let reason = match (entry.phase, entry.standing(), failing) {
             (_, _, Some(Pending { write, error: Some(error), .. })) => {
                 format!("writing to {} fails: {error}", write.topic)
@@ -181,10 +182,10 @@ impl Engine {
             }
             (Phase::Held, Some(Standing::GivenUp { reason, .. }), _) => format!("it is {reason}, and give_up is hold"),
             (Phase::Held, ..) => "it stopped the consumer".to_owned(),
-            (Phase::Running, ..) if elapsed >= SLOW || entry.trouble.is_some() => {
+            (Phase::Running, ..) if is_notable => {
                 format!("its call has run for {}", Human(elapsed))
             }
-            (Phase::Writing(_), ..) if elapsed >= SLOW => format!("its write is unconfirmed after {}", Human(elapsed)),
+            (Phase::Writing(_), ..) if is_notable => format!("its write is unconfirmed after {}", Human(elapsed)),
             _ => return None,
         };
         let failures = entry.trouble.as_ref().and_then(|trouble| trouble.failures.as_ref());

@@ -42,7 +42,7 @@ pub struct Settings {
     /// How long running calls get to finish when the process stops or a partition moves.
     #[serde(deserialize_with = "units::duration")]
     pub shutdown_timeout: Duration,
-    /// Whether to create missing dead-letter topics. A source topic is never created.
+    /// Whether to create missing dead-letter topics, and let the broker create those emitted to. Never a source.
     pub create_topics: bool,
     /// How the handler is called.
     pub handler: Handler,

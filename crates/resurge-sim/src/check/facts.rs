@@ -186,7 +186,7 @@ impl<'a> Facts<'a> {
             Event::Committed(id, _) => {
                 let commit = self.incoming.take();
                 let partition = self.partition(id);
-                (partition.commit, partition.expects_late_commit, partition.last_activity) = (commit, false, now);
+                (partition.commit, partition.expects_late_commit) = (commit, false);
             }
             Event::Observed(_, ref status, _) => {
                 let has_room = status.partitions.iter().map(|it| it.running).sum::<usize>()
