@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::record::{Headers, Payload};
+use crate::record::{Headers, Payload, is_topic_name};
 use crate::time::Human;
 
 /// What a call's result means. Error types, HTTP statuses and rules all map to one of these.
@@ -220,6 +220,19 @@ pub enum Outcome {
     Failed(Box<Failure>),
     /// The engine asked for the call to be cancelled. It uses no attempt.
     Cancelled,
+}
+
+impl Outcome {
+    /// The outcome as it counts: a success whose outputs could never be written is a failure.
+    #[inline]
+    pub fn checked(self) -> Self {
+        match self {
+            Self::Handled(outputs) if !outputs.iter().all(|output| is_topic_name(&output.topic)) => {
+                Failure::new("MalformedAnswer", "an emitted record's topic is not a topic name").into()
+            }
+            sound => sound,
+        }
+    }
 }
 
 impl From<Failure> for Outcome {

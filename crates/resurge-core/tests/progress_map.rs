@@ -61,7 +61,7 @@ fn two_thousand_scattered_holes_fit() {
 
 fn maps() -> impl Strategy<Value = ProgressMap> {
     let standing = prop_oneof![
-        (0..1_u64 << 33).prop_map(|wait| Standing::Due(at(NOW + wait))),
+        (0..1_u64 << 33, 0..33).prop_map(|(wait, shift)| wait >> shift).prop_map(|wait| Standing::Due(at(NOW + wait))),
         (0..3_usize, prop::option::of(0..1000_usize))
             .prop_map(|(reason, rule)| Standing::GivenUp { reason: Reason::ALL[reason], rule }),
     ];
@@ -106,7 +106,7 @@ proptest! {
             prop_assert_eq!(attempts(exact), attempts(hole));
             if let (Some((exact, exact_standing)), Some((history, standing))) = (exact.failed, hole.failed) {
                 prop_assert!(history.first_failure >= exact.first_failure);
-                prop_assert!(standing == exact_standing || matches!((exact_standing, standing), (Standing::Due(exact), Standing::Due(due)) if due > exact));
+                prop_assert!(standing == exact_standing || matches!((exact_standing, standing), (Standing::Due(exact), Standing::Due(due)) if due > exact && due.since(at(NOW)) < (8 * exact.since(at(NOW))).max(std::time::Duration::from_secs(60))));
             }
         }
     }

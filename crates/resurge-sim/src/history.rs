@@ -106,7 +106,7 @@ fn describe_commit(f: &mut fmt::Formatter<'_>, commit: &Commit) -> fmt::Result {
     write!(f, "offset {}", commit.offset)?;
     let map = ProgressMap::decode(commit.offset, &commit.metadata, Time::default());
     let Some(map) = map.ok().filter(|map| !map.holes.is_empty()) else { return Ok(()) };
-    write!(f, ", and all below {} but", map.end)?;
+    write!(f, "; finished below {}, except", map.end)?;
     for hole in map.holes.iter().take(12) {
         match hole.failed {
             None => write!(f, " {}", hole.offset),
@@ -161,6 +161,22 @@ impl fmt::Display for Event {
             Self::Ousted(member, _) => write!(f, "m{member} is out of the group"),
             Self::Rejoined(member) => write!(f, "m{member} joins again"),
             Self::Note(text) => f.write_str(text),
+        }
+    }
+}
+
+impl Event {
+    /// The record that it is about, if it is about one.
+    pub fn position(&self) -> Option<Position> {
+        match *self {
+            Self::Produced(position, _)
+            | Self::Deleted(position)
+            | Self::CallStarted(_, position, _)
+            | Self::CallEnded(_, position, _)
+            | Self::Emitted(position, _)
+            | Self::DeadLettered(position, ..)
+            | Self::Skipped(position, _) => Some(position),
+            _ => None,
         }
     }
 }

@@ -201,6 +201,24 @@ fn thousands_of_calls_that_fail_at_once_keep_their_attempts_and_waits_through_a_
 }
 
 #[test]
+fn a_partition_goes_on_once_another_has_given_back_the_memory_that_it_waited_for() {
+    let mut run = Run::new(|settings| {
+        (settings.memory, settings.retry) = (4 << 20, Retry::default().initial(Duration::from_secs(60)))
+    });
+    run.world.handlers.message_bytes = 2000;
+    (0..30).for_each(|key| run.produce(FIRST, key, "retry"));
+    run.pass(100);
+    run.world.inject(Fault::DeleteDeadLetterTopic);
+    (0..60).for_each(|key| run.produce(SECOND, key, "invalid"));
+    run.pass(20);
+    run.produce(FIRST, "next", "ok");
+    run.pass(20);
+    assert!(run.problem(0).contains("its failures fill"));
+    run.pass(2000);
+    assert_eq!(run.status().handled, 1);
+}
+
+#[test]
 fn the_failures_that_waiting_records_carry_count_against_the_budget() {
     let mut run = Run::new(|settings| settings.memory = 4 << 20);
     run.world.handlers.message_bytes = 1 << 20;

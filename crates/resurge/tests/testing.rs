@@ -111,6 +111,13 @@ fn a_trial_ends_when_records_are_held_or_the_consumer_stops_and_waits_for_a_rate
 }
 
 #[test]
+fn an_output_that_could_never_be_written_fails_its_call() {
+    let consumer = consumer().topic("orders", async |_: Record| anyhow::Ok(Output::to("bad topic")));
+    let report = Trial::new(consumer).send(order("a", "")).run().unwrap();
+    assert_eq!(calls(&report), [(0, 0, "retry"), (1000, 0, "retry"), (3000, 0, "retry")]);
+}
+
+#[test]
 fn a_record_for_a_topic_without_a_handler_is_an_error() {
     let consumer = consumer().topic("orders", async |_: Record| anyhow::Ok(()));
     let error = Trial::new(consumer).send(Input::to("order")).run().unwrap_err();

@@ -80,7 +80,7 @@ impl Handlers {
             self.children.push((key.clone(), Child::start(&key.0, topic.timeout, &plan.secrets)?));
         }
         let caller = self.children.iter().find(|(started, _)| *started == key).expect("it was started").1.caller();
-        Ok(checking(schema, move |record| caller.call(&record)).keeping_own_time())
+        Ok(checking(schema, move |record| caller.clone().call(record)).keeping_own_time())
     }
 
     /// Ends the children.

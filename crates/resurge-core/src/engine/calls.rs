@@ -8,7 +8,6 @@ use super::{Call, CallId, Engine, Incident, Notice, Ownership, Recovered, Retryi
 use crate::dead_letter::{ERROR_BYTES_MAX, MESSAGE_BYTES_MAX};
 use crate::policy::{History, Ladder, Step};
 use crate::progress::Standing;
-use crate::record::is_topic_name;
 use crate::settings::GiveUp;
 use crate::time::Time;
 use crate::verdict::{Failure, Outcome, Reason, Verdict};
@@ -96,17 +95,10 @@ impl Engine {
         if partition.leaving == Some(Leaving::Lost) {
             return;
         }
-        match outcome {
-            Outcome::Handled(outputs) if outputs.is_empty() => {
+        match outcome.checked() {
+            Outcome::Handled(outputs) => {
                 self.counters.calls[Verdict::Ok as usize] += 1;
-                self.finish_handled(id);
-            }
-            Outcome::Handled(outputs) if outputs.iter().all(|output| is_topic_name(&output.topic)) => {
-                self.counters.calls[Verdict::Ok as usize] += 1;
-                self.emit(id, &outputs);
-            }
-            Outcome::Handled(_) => {
-                self.fail(id, Failure::new("MalformedAnswer", "an emitted record's topic is not a topic name"));
+                if outputs.is_empty() { self.finish_handled(id) } else { self.emit(id, &outputs) }
             }
             Outcome::Failed(failure) => self.fail(id, *failure),
             Outcome::Cancelled => self.make_ready(id),

@@ -24,6 +24,7 @@ pub(super) struct Commits {
     in_flight: Option<InFlight>,
     tick_at: Time,
     refresh_at: Time,
+    is_due: bool,
     /// Whether something waits for the next commit, which then needn't wait for the tick.
     is_urgent: bool,
     retry_at: Time,
@@ -43,6 +44,7 @@ impl Default for Commits {
             in_flight: None,
             tick_at: Time::default(),
             refresh_at: Time::default(),
+            is_due: false,
             is_urgent: false,
             retry_at: Time::default(),
             map_length: progress::LENGTH_MAX,
@@ -77,24 +79,31 @@ impl Engine {
         self.commits.hurry();
     }
 
-    pub(super) fn drive_commits(&mut self) {
-        if self.now < self.commits.next_deadline() {
+    /// What is looked at only every [`INTERVAL`].
+    pub(super) fn tick(&mut self) {
+        if self.now < self.commits.tick_at {
             return;
         }
-        if self.now >= self.commits.tick_at {
-            self.commits.tick_at = self.now + INTERVAL;
-            let is_refresh = self.now >= self.commits.refresh_at;
-            if is_refresh {
-                self.commits.refresh_at = self.now + REFRESH_INTERVAL;
-            }
-            for partition in self.partitions.iter_mut() {
-                partition.is_dirty |= is_refresh && partition.leaving.is_none();
-                partition.resume_if_due(self.now, &self.memory, &mut self.actions);
-                partition.shrink();
-            }
+        (self.commits.tick_at, self.commits.is_due) = (self.now + INTERVAL, !self.commits.is_in_flight());
+        let is_refresh = self.now >= self.commits.refresh_at;
+        if is_refresh {
+            self.commits.refresh_at = self.now + REFRESH_INTERVAL;
         }
-        if self.commits.in_flight.is_none() {
-            self.commits.is_urgent = false;
+        for partition in self.partitions.iter_mut() {
+            partition.is_dirty |= is_refresh && partition.leaving.is_none();
+            partition.resume_if_due(self.now, &self.memory, &mut self.actions);
+            // It may have stopped for memory that other partitions have given back since.
+            if partition.write_cost + partition.failure_cost > 0 && !partition.backlog.is_empty() {
+                partition.schedule(&mut self.runnable);
+            }
+            partition.shrink();
+        }
+    }
+
+    pub(super) fn drive_commits(&mut self) {
+        let is_urgent = self.commits.is_urgent && self.now >= self.commits.retry_at;
+        if (self.commits.is_due || is_urgent) && !self.commits.is_in_flight() {
+            (self.commits.is_due, self.commits.is_urgent) = (false, false);
             self.send_commit();
         }
     }

@@ -156,6 +156,7 @@ impl Engine {
                 Timer::Rewrite(id) => self.send_write(id),
             }
         }
+        self.tick();
         for limiter in &mut self.limiters {
             self.runnable.extend(limiter.unblock(now));
         }

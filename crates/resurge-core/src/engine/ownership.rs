@@ -38,21 +38,17 @@ impl HandOver {
 #[derive(Clone, Default)]
 pub(super) struct Topic {
     partition_count: usize,
-    /// Every id that a topic of this name has had, the current one last.
-    ids: Vec<u128>,
+    id: u128,
+    /// Another id, which the latest description gave.
+    rival: Option<u128>,
 }
 
 impl Topic {
-    /// Returns `false` for the description of an earlier topic, which a broker that lags may still give.
-    fn learn(&mut self, id: u128, partition_count: usize) -> bool {
-        if !self.ids.contains(&id) {
-            self.ids.push(id);
-        }
-        let is_current = self.ids.last() == Some(&id);
-        if is_current {
-            self.partition_count = partition_count;
-        }
-        is_current
+    /// Whether to believe a description. One with another id may be from a broker that lags, so it takes two in a row.
+    fn believes(&mut self, id: u128) -> bool {
+        let is_believed = id == self.id || self.rival == Some(id);
+        self.rival = Some(id).filter(|_| !is_believed);
+        is_believed
     }
 }
 
@@ -61,7 +57,8 @@ impl Engine {
     pub fn handle_assigned(&mut self, assignments: &[Assignment]) {
         let mut starts = Vec::new();
         for assignment in assignments {
-            self.topics[assignment.topic].learn(assignment.topic_id, assignment.partition_count);
+            self.topics[assignment.topic] =
+                Topic { partition_count: assignment.partition_count, id: assignment.topic_id, rival: None };
             let began = self.began(assignment);
             for &partition in &assignment.partitions {
                 let id = PartitionId { topic: assignment.topic, partition };
@@ -160,9 +157,10 @@ impl Engine {
     /// What Kafka says of a topic now. The driver asks every few seconds, since a new topic of the same name may have
     /// grown past our position unnoticed, and new partitions change our part of `handler.rate`.
     pub fn handle_topic_described(&mut self, topic: usize, topic_id: u128, partition_count: usize) {
-        if !self.topics[topic].learn(topic_id, partition_count) {
+        if !self.topics[topic].believes(topic_id) {
             return;
         }
+        self.topics[topic] = Topic { partition_count, id: topic_id, rival: None };
         let mut recreated = Vec::new();
         for partition in self.partitions.iter_mut().filter(|it| it.id.topic == topic && it.leaving.is_none()) {
             if partition.topic_id != topic_id && topic_id != 0 {

@@ -44,6 +44,10 @@ impl Limiter {
         self.blocked.push(ownership);
     }
 
+    pub fn blocks(&self, ownership: Ownership) -> bool {
+        self.blocked.contains(&ownership)
+    }
+
     pub fn unblock(&mut self, now: Time) -> impl Iterator<Item = Ownership> {
         let count = if self.allows(now) { self.blocked.len() } else { 0 };
         self.blocked.drain(..count)

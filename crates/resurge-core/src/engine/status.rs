@@ -157,9 +157,9 @@ impl Engine {
             "its unconfirmed writes and its failures fill its part of `memory`".to_owned()
         } else if self.memory.writes_lag() {
             "unconfirmed writes fill their part of `memory`, so no records are fetched".to_owned()
-        } else if has_work && self.running < self.plan.settings.concurrency {
+        } else if self.limiters.iter().any(|limiter| limiter.blocks(partition.ownership)) {
             "its calls wait for `handler.rate`".to_owned()
-        } else if has_work && partition.running == 0 {
+        } else if has_work && partition.running == 0 && self.running >= self.plan.settings.concurrency {
             "other partitions' calls take up all of `concurrency`".to_owned()
         } else if partition.pause.is_some_and(|pause| pause.refused == 0) {
             "it is about to be read again from its start".to_owned()

@@ -133,15 +133,16 @@ impl ProgressMap {
 
     /// Makes the map fit `length` characters, and returns whether it had to forget its latest offsets for that.
     ///
-    /// First, holes that have used the same attempts share one history with the latest of their times, so a new
-    /// owner retries some later and none earlier. What the map no longer covers is replayed in order.
+    /// First, holes that have used the same attempts and wait about as long share one history with the latest of their
+    /// times. A new owner retries none earlier, and none later than after a minute or eight times its wait.
+    /// What the map no longer covers is replayed in order.
     pub fn fit(&mut self, length: usize, now: Time) -> bool {
-        let scale = |due: Time| due.since(now).as_secs().checked_ilog2();
+        let doublings = |due: Time, unit: u64| (due.since(now).as_secs() / unit).checked_ilog2();
         if self.fitting(length) < self.holes.len() {
-            self.share_histories(|history, due| (history.immediates, history.backoffs, scale(due)));
+            self.share_histories(|history, due| (history.immediates, history.backoffs, doublings(due, 1)));
         }
         if self.fitting(length) < self.holes.len() {
-            self.share_histories(|_, _| ());
+            self.share_histories(|_, due| doublings(due, 60).map(|doublings| doublings / 3));
         }
         let fitting = self.fitting(length);
         let Some(first_forgotten) = self.holes.get(fitting) else { return false };

@@ -25,7 +25,7 @@ pub struct Unanswered<T> {
 pub struct Expiry<T> {
     /// The calls that have failed.
     pub failed: Vec<(T, Failure)>,
-    /// Whether the child has gone silent, and is to be replaced.
+    /// Whether the child has gone silent, and is to be replaced. The other calls are then forgotten.
     pub is_hung: bool,
 }
 
@@ -81,7 +81,7 @@ impl<T> Unanswered<T> {
             let message =
                 format!("no answer within {} (handler.timeout); does the child flush stdout?", Human(self.timeout));
             failed.push((reply, Failure::new("Timeout", message)));
-            failed.extend(self.abandon(&Failure::new("HandlerRestarted", "the child hung on another record")));
+            self.forget();
             return Expiry { failed, is_hung: true };
         }
         Expiry { failed, is_hung: false }
@@ -96,6 +96,11 @@ impl<T> Unanswered<T> {
         let suspect = if self.highest_answered > 0 { self.calls.pop_first() } else { None };
         let blamed = suspect.map(|(_, (_, reply))| (reply, failure.clone()));
         blamed.into_iter().chain(self.abandon(&failure)).collect()
+    }
+
+    /// Drops every call without a verdict, for its caller to send to the next child.
+    pub fn forget(&mut self) {
+        self.calls.clear();
     }
 
     /// Fails every call, through no fault of its record.
@@ -146,7 +151,7 @@ mod tests {
     fn a_silent_child_costs_only_the_oldest_call_an_attempt() {
         let expiry = sent(2).expire(at(10));
         assert!(expiry.is_hung);
-        assert_eq!(verdicts(&expiry.failed), [(1, Verdict::Retry), (2, Verdict::Unavailable)]);
+        assert_eq!(verdicts(&expiry.failed), [(1, Verdict::Retry)]);
     }
 
     #[test]

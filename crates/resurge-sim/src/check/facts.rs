@@ -85,6 +85,8 @@ pub(super) struct Call {
     pub ending: Option<Ending>,
     /// The soonest that the next call may start.
     pub due: Time,
+    /// When it ended.
+    pub ended: Time,
     /// Whether the record has ended since the call began.
     pub has_ended_it: bool,
     disruptions: Option<u32>,
@@ -285,8 +287,16 @@ impl<'a> Facts<'a> {
         if is_disturbed {
             (record.immediates, record.backoffs) = (0, 0);
         }
-        record.call =
-            Some(Call { member, attempt, ending: None, due: now, has_ended_it: false, disruptions, assignments });
+        record.call = Some(Call {
+            member,
+            attempt,
+            ending: None,
+            due: now,
+            ended: now,
+            has_ended_it: false,
+            disruptions,
+            assignments,
+        });
         if let Some((lane, index)) = record.lane {
             (self.lanes[lane].cursor, self.lanes[lane].running) = (Some(index), Some((member, position.offset)));
         }
@@ -305,7 +315,7 @@ impl<'a> Facts<'a> {
         let record = self.record(position);
         match &mut record.call {
             Some(call) if is_zombie => call.disruptions = None,
-            Some(call) => (call.ending, call.due) = (Some(ending), due),
+            Some(call) => (call.ending, call.due, call.ended) = (Some(ending), due, now),
             None => {}
         }
         match ending {

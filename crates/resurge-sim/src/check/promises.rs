@@ -201,9 +201,15 @@ pub(super) fn no_bystanders(facts: &Facts<'_>, now: Time, event: Option<&Event>)
     Ok(())
 }
 
-/// Since when nothing has stood before a record that was never called.
+/// Since when nothing has stood before a record's first call, or its retry has been overdue.
 fn runnable_since(facts: &Facts<'_>, position: Position) -> Option<Time> {
-    let record = Some(&facts.records[&position]).filter(|record| record.call.is_none() && !record.is_passable)?;
+    let record = Some(&facts.records[&position]).filter(|record| !record.is_passable)?;
+    if let Some(call) = &record.call {
+        let Some(Ending::Failed { rule, .. }) = call.ending else { return None };
+        // A crowded progress map may lengthen a wait that moves.
+        let is_exact = !facts.is_disturbed(position) && !facts.has_moved_since_call(position);
+        return is_exact.then(|| call.ended + facts.ladder(position, rule).max);
+    }
     let Some((lane, index @ 1..)) = record.lane else { return Some(record.produced) };
     let earlier = Position { offset: facts.lanes[lane].offsets[index - 1], ..position };
     let is_over = facts.lanes[lane].cursor == Some(index - 1) && !facts.is_disturbed(earlier);

@@ -10,10 +10,10 @@ use std::time::Duration;
 
 use resurge_core::engine::PartitionId;
 use resurge_core::plan::Plan;
-use resurge_core::time::Time;
+use resurge_core::time::{Human, Time};
 
 use crate::broker::Broker;
-use crate::check::{Conditions, check};
+use crate::check::{Conditions, Violation, check};
 use crate::history::{Event, History, trace};
 use crate::world::{Fault, World, start_time};
 use handlers::Scripted;
@@ -30,8 +30,8 @@ const SETTLING_TIME_MAX: Duration = Duration::from_secs(3600);
 pub struct Failed {
     /// The seed.
     pub seed: u64,
-    /// What went wrong.
-    pub cause: String,
+    /// What went wrong. A panic counts as breaking a promise of its own.
+    pub violation: Violation,
 }
 
 /// What a run went through, to show that the seeds reach what they are meant to.
@@ -88,9 +88,9 @@ pub fn run_all(seeds: std::ops::Range<u64>) -> Result<Totals, Failed> {
             return None;
         }
         let (history, result) = run(seed, false);
-        if let Err((_, cause)) = result {
+        if let Err(violation) = result {
             end.fetch_min(seed, Ordering::Relaxed);
-            return Some(Failed { seed, cause });
+            return Some(Failed { seed, violation });
         }
         totals.lock().expect("adding doesn't panic").add(&history);
     };
@@ -108,26 +108,27 @@ pub fn run_all(seeds: std::ops::Range<u64>) -> Result<Totals, Failed> {
 /// A seed's scenario and its trace, up to the event that breaks a promise if one does.
 pub fn replay(seed: u64) -> String {
     let (history, result) = run(seed, true);
-    let (end, verdict) = result.err().unwrap_or((history.len(), "every promise holds".to_owned()));
+    let (end, verdict) =
+        result.err().map_or((history.len(), "every promise holds".to_owned()), |it| (it.index, it.to_string()));
     format!("{}\n{}{verdict}\n", Scenario::draw(seed), trace(start_time(), history.iter().take(end + 1)))
 }
 
+/// Shows the story of the record concerned, and the last events before the promise broke.
 impl std::fmt::Display for Failed {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let replay = replay(self.seed);
-        let lines: Vec<_> = replay.lines().collect();
-        writeln!(
-            f,
-            "seed {} fails. The end of its trace:\n{}",
-            self.seed,
-            lines[lines.len().saturating_sub(40)..].join("\n")
-        )?;
+        let (history, result) = run(self.seed, true);
+        let violation = result.expect_err("a seed decides everything");
+        let (earlier, last) =
+            history[..history.len().min(violation.index + 1)].split_at(violation.index.saturating_sub(20));
+        let story =
+            earlier.iter().filter(|(_, event)| violation.position.is_some() && event.position() == violation.position);
+        writeln!(f, "seed {} fails:\n{}        ...", self.seed, trace(start_time(), story))?;
+        writeln!(f, "{}{violation}", trace(start_time(), last))?;
         write!(f, "Replay it whole with: cargo xtask sim --seed {}", self.seed)
     }
 }
 
-/// The history, and for a failure the index of the event at fault and the cause.
-fn run(seed: u64, takes_notes: bool) -> (History, Result<(), (usize, String)>) {
+fn run(seed: u64, takes_notes: bool) -> (History, Result<(), Violation>) {
     let scenario = Scenario::draw(seed);
     let mut broker = Broker::new(&scenario.partition_counts, scenario.protocol);
     broker.group.metadata_length_max = scenario.metadata_length_max;
@@ -139,15 +140,16 @@ fn run(seed: u64, takes_notes: bool) -> (History, Result<(), (usize, String)>) {
         clocks_differ: !scenario.skew_max.is_zero(),
         maps_overflow: scenario.maps_overflow(),
     };
-    let checked = check(conditions, &world.history).map_err(|violation| (violation.index, violation.to_string()));
     let end = world.history.len();
-    let result = match (played, checked) {
-        (_, Err(violation @ (index, _))) if index < end => Err(violation),
+    let at_end =
+        |promise, detail: &str| Err(Violation { promise, index: end, position: None, detail: detail.to_owned() });
+    let result = match (played, check(conditions, &world.history)) {
+        (_, Err(violation)) if violation.index < end => Err(violation),
         (Err(panic), _) => {
             let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-            Err((end, format!("a panic: {}", text.unwrap_or_default())))
+            at_end("no panic", text.unwrap_or_default())
         }
-        (Ok(false), Ok(())) => Err((end, "the lag never reached 0".to_owned())),
+        (Ok(false), Ok(())) => at_end("never silently stuck", "the lag never reached 0"),
         (Ok(_), checked) => checked,
     };
     (world.history, result)
@@ -185,6 +187,7 @@ impl<'a> Play<'a> {
         self.run_until(start_time() + self.scenario.calm_after);
         // An operator frees what is held or stops the group, by deploying with `give_up = "dead-letter"`.
         if let Some(mended) = &self.scenario.mended_plan {
+            self.world.note(|| "an operator deploys give_up = \"dead-letter\"".to_owned());
             self.plan = mended.clone();
             self.world.living().collect::<Vec<_>>().into_iter().for_each(|member| self.world.stop_member(member));
         }
@@ -233,7 +236,10 @@ impl<'a> Play<'a> {
                 self.wanted_members = (self.wanted_members + self.rng.usize(..2)).min(4);
                 self.start_member();
             }
-            (Happening::HandlerOutage(lasts), _) => world.handlers.down_until = world.now() + *lasts,
+            (Happening::HandlerOutage(lasts), _) => {
+                world.note(|| format!("FAULT: the handler is unavailable for {}", Human(*lasts)));
+                world.handlers.down_until = world.now() + *lasts;
+            }
             (Happening::Retention, _) => {
                 let end = world.broker.log(partition).end();
                 world.inject(Fault::Retention(partition, self.rng.i64(0..=end)));

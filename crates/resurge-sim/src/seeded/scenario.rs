@@ -176,6 +176,9 @@ impl Draw {
     }
 }
 
+/// What a record takes beyond its value, at the least.
+const RECORD_OVERHEAD: u64 = 150;
+
 const TROUBLE_KINDS: usize = 19;
 
 impl Scenario {
@@ -215,7 +218,8 @@ impl Scenario {
         happenings.sort_by_key(|(time, _)| *time);
 
         // Far below the least that a user may set, so that a few small records fill it.
-        let memory = (!is_crowded && draw.percent(30)).then(|| record_bytes as u64 * draw.0.u64(4..40) + 1000);
+        let memory =
+            (!is_crowded && draw.percent(30)).then(|| (record_bytes as u64 + RECORD_OVERHEAD) * draw.0.u64(4..60));
         let plan = |settings: &Settings| {
             let mut plan = Plan::new(settings.clone()).expect("the drawn settings are valid");
             plan.settings.memory = memory.unwrap_or(plan.settings.memory);
@@ -239,7 +243,7 @@ impl Scenario {
             } else {
                 Duration::ZERO
             },
-            record_bytes: record_bytes as u64,
+            record_bytes: record_bytes as u64 + RECORD_OVERHEAD,
             happenings,
             calm_after: span + Duration::from_secs(2),
         }

@@ -123,7 +123,11 @@ impl<H: Handlers> World<H> {
     fn announce(&mut self, member: MemberId, notice: &Notice) {
         match notice {
             Notice::Skipped(incident, reason) => {
-                self.record(Event::Skipped(self.members[member].position(&incident.delivery), *reason))
+                let position = self.members[member].position(&incident.delivery);
+                self.record(Event::Skipped(position, *reason));
+                if self.members[member].is_ousted {
+                    self.record(Event::Disrupted(position.partition));
+                }
             }
             // It is the engine's own word, so it excuses a replay only where a fault can have caused it.
             Notice::Uncommitted(source) if self.now <= self.troubles.aftermath => {
@@ -133,12 +137,17 @@ impl<H: Handlers> World<H> {
                     partition: source.partition,
                 }));
             }
-            Notice::Retrying(_)
-            | Notice::DeadLettered(_)
-            | Notice::Recovered(_)
-            | Notice::Held(..)
-            | Notice::WriteFailed(..) => {}
-            other => self.note(|| format!("m{member} reports {other:?}")),
+            Notice::Held(incident, reason) => self.note(|| format!("m{member} holds {}: {reason}", incident.delivery)),
+            Notice::WriteFailed(delivery, _, error) => {
+                self.note(|| format!("m{member}'s write for {delivery} fails: {error}"))
+            }
+            Notice::CommitFailed(error) => self.note(|| format!("m{member}'s commit fails: {}", error.text)),
+            Notice::FetchFailed(source, error) => self.note(|| format!("m{member}'s fetch of {source} fails: {error}")),
+            Notice::Uncommitted(source) => {
+                self.note(|| format!("m{member} gives up {source} with progress uncommitted"))
+            }
+            Notice::MapTruncated(source, end) => self.note(|| format!("m{member} cuts {source}'s map short at {end}")),
+            _ => {}
         }
         self.handlers.notice(self.now, notice);
     }
@@ -169,6 +178,9 @@ impl<H: Handlers> World<H> {
         let timeout = self.members[member].plan.topics[call.topic].timeout;
         self.record(Event::CallStarted(member, position, call.delivery.attempt));
         let end = self.handlers.start(self.now, call).map(|(takes, outcome)| {
+            if takes > timeout {
+                self.note(|| format!("that call for {position} will time out"));
+            }
             let outcome = if takes > timeout { Failure::timeout(timeout).into() } else { outcome };
             self.schedule(self.now + takes.min(timeout), Scheduled::CallEnds(member, id, outcome))
         });
@@ -179,7 +191,7 @@ impl<H: Handlers> World<H> {
     /// Reports how a call has ended.
     pub fn end_call(&mut self, member: MemberId, id: CallId, outcome: Outcome) {
         let Some(Running { origin, .. }) = self.members[member].calls.remove(&id) else { return };
-        let position = origin.position;
+        let (position, outcome) = (origin.position, outcome.checked());
         let ending = match &outcome {
             Outcome::Handled(outputs) => Ending::Handled(outputs.len()),
             Outcome::Cancelled => Ending::Cancelled,

@@ -1,13 +1,14 @@
 //! What can go wrong.
 
+use std::fmt;
 use std::time::Duration;
 
 use resurge_core::engine::PartitionId;
-use resurge_core::time::Time;
+use resurge_core::time::{Human, Time};
 
 use super::network::DELAY_MAX;
 use super::{Handlers, Scheduled, World};
-use crate::history::{Event, MemberId, Position};
+use crate::history::{Event, MemberId, Named, Position};
 
 /// One thing that goes wrong.
 #[derive(Clone, Copy, Debug)]
@@ -36,6 +37,25 @@ pub enum Fault {
     Compaction(PartitionId),
 }
 
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Crash(member, steps) => write!(f, "m{member} will be killed in {steps} steps"),
+            Self::Freeze(member, lasts) => write!(f, "m{member} freezes for {}", Human(lasts)),
+            Self::Evict(member, false) => write!(f, "the broker evicts m{member}"),
+            Self::Evict(member, true) => write!(f, "the broker evicts m{member}, whose client will be slow to tell"),
+            Self::Outage(lasts) => write!(f, "the cluster is unreachable for {}", Human(lasts)),
+            Self::Commits(lasts) => write!(f, "commits are unreliable for {}", Human(lasts)),
+            Self::Writes(lasts) => write!(f, "writes are unreliable for {}", Human(lasts)),
+            Self::Fetches(lasts) => write!(f, "fetched batches may be corrupt for {}", Human(lasts)),
+            Self::BusyWorkers(lasts) => write!(f, "an evicted member can't cancel its calls for {}", Human(lasts)),
+            Self::DeleteDeadLetterTopic => write!(f, "the dead-letter topic is deleted"),
+            Self::Retention(id, before) => write!(f, "retention empties {} up to offset {before}", Named(id)),
+            Self::Compaction(id) => write!(f, "{} is compacted", Named(id)),
+        }
+    }
+}
+
 /// Until when each kind of trouble lasts.
 #[derive(Default)]
 pub(super) struct Troubles {
@@ -52,7 +72,7 @@ pub(super) struct Troubles {
 impl<H: Handlers> World<H> {
     /// Makes `fault` happen now.
     pub fn inject(&mut self, fault: Fault) {
-        self.note(|| format!("FAULT {fault:?}"));
+        self.note(|| format!("FAULT: {fault}"));
         let now = self.now;
         let prolong = |until: &mut Time, lasts| *until = (*until).max(now + lasts);
         match fault {
@@ -114,7 +134,7 @@ impl<H: Handlers> World<H> {
         }
     }
 
-    /// Adds each running member's status to the history, with the bytes of its records if each has `record_bytes`.
+    /// Adds each running member's status to the history, with the bytes of its records if each takes `record_bytes`.
     pub fn observe(&mut self, record_bytes: u64) {
         for member in 0..self.members.len() {
             let state = &mut self.members[member];

@@ -18,7 +18,7 @@ use resurge_core::time::Time;
 use resurge_core::verdict::Outcome;
 
 use crate::broker::{Broker, Fetcher};
-use crate::history::{Event, History, MemberId, Position};
+use crate::history::{Event, History, MemberId, Named, Position};
 use driver::Message;
 pub use faults::Fault;
 use faults::Troubles;
@@ -217,6 +217,7 @@ impl<H: Handlers> World<H> {
     /// Uses up offsets of a partition, as aborted records and transaction markers do.
     pub fn produce_hidden(&mut self, partition: PartitionId, count: i64) {
         self.broker.log(partition).append_hidden(count);
+        self.note(|| format!("{} gets {count} offsets of markers and aborted records", Named(partition)));
         self.wake_all();
     }
 
@@ -314,7 +315,8 @@ impl<H: Handlers> World<H> {
         self.history.push((self.now, event));
     }
 
-    fn note(&mut self, text: impl FnOnce() -> String) {
+    /// Adds a line for the reader of a trace, if notes are taken.
+    pub fn note(&mut self, text: impl FnOnce() -> String) {
         if self.takes_notes {
             self.record(Event::Note(text()));
         }

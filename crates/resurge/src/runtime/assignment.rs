@@ -15,7 +15,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::Event;
 
 const RETRY_DELAY: Duration = Duration::from_millis(500);
-const DESCRIBE_INTERVAL: Duration = Duration::from_secs(3);
+const DESCRIBE_INTERVAL: Duration = Duration::from_secs(2);
 
 /// A topic that is unknown for this many tries was deleted, and isn't just missing from one broker's view.
 const UNKNOWN_TOPIC_TRIES: usize = 10;

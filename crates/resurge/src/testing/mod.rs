@@ -1,6 +1,6 @@
 //! Runs your handlers and policy on the real engine, in virtual time and with no broker.
 //!
-//! It needs the `testing` feature. A day of retries takes well under a second, and every run gives the same result.
+//! It needs the `testing` feature. A day of retries takes about a second, and jitter comes from a fixed seed.
 //!
 //! ```
 //! use resurge::testing::{Input, Trial};
@@ -67,6 +67,9 @@ impl Trial {
     ///
     /// Handlers run on a runtime of their own whose clock is paused: `tokio::time` is virtual, and leaps ahead
     /// whenever every call waits. So a call that waits for real I/O times out; give it a fake instead.
+    ///
+    /// Blocking handlers are the exception. They run on real threads while the clock stands still, so they take no
+    /// virtual time, never time out, and may end in any order.
     pub fn run(self) -> Result<Report, Error> {
         // On a thread of its own, so that an async test can call it too.
         std::thread::spawn(move || run::run(self)).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))

@@ -71,7 +71,17 @@ impl Caller {
         Time::from_epoch(self.start.elapsed())
     }
 
-    pub fn call(self: &Arc<Self>, record: &Record) -> impl Future<Output = Result<Vec<Output>, Failure>> + use<> {
+    /// A call that is dropped without a verdict, because the child was replaced over another, goes to the next child.
+    pub async fn call(self: Arc<Self>, record: Record) -> Result<Vec<Output>, Failure> {
+        loop {
+            let mut pending = Pending { answer: self.send(&record), caller: &self };
+            if let Ok(result) = (&mut pending.answer).await {
+                return result;
+            }
+        }
+    }
+
+    fn send(&self, record: &Record) -> oneshot::Receiver<Result<Vec<Output>, Failure>> {
         let (reply, answer) = oneshot::channel();
         let mut state = self.state();
         let id = state.calls.send(self.now(), reply);
@@ -79,22 +89,17 @@ impl Caller {
             self.has_lines.notify_one();
         }
         write_record(id, record.delivery(), &mut state.unwritten);
-        let pending = Pending { answer, caller: self.clone() };
-        async move {
-            // The whole of it moves in here, and not just the field.
-            let mut pending = pending;
-            (&mut pending.answer).await.expect("the supervisor answers every call that it takes")
-        }
+        answer
     }
 }
 
 /// A call that tells the supervisor if it is dropped unanswered.
-struct Pending {
+struct Pending<'a> {
     answer: oneshot::Receiver<Result<Vec<Output>, Failure>>,
-    caller: Arc<Caller>,
+    caller: &'a Caller,
 }
 
-impl Drop for Pending {
+impl Drop for Pending<'_> {
     fn drop(&mut self) {
         if matches!(self.answer.try_recv(), Err(TryRecvError::Empty)) {
             self.caller.cancelled.notify_one();

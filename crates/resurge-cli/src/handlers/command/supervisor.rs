@@ -73,7 +73,7 @@ impl Supervisor {
             }
             // A call cancelled while there was no child must not reach the next.
             if timeout(Duration::ZERO, self.caller.cancelled.notified()).await.is_ok() {
-                self.abandon_all();
+                self.forget_calls();
             }
             (child, delay) = (self.spawn(), (2 * delay).min(RESTART_DELAY_MAX));
         }
@@ -128,7 +128,7 @@ impl Supervisor {
             End::Stopped => {}
             End::Cancelled => {
                 warn!("killed the handler, which had not answered calls that are cancelled");
-                self.abandon_all();
+                self.forget_calls();
             }
             End::Hung => error!("the handler has answered nothing within handler.timeout, and was killed"),
             End::Exited => {
@@ -141,8 +141,10 @@ impl Supervisor {
         (end, answered)
     }
 
-    fn abandon_all(&self) {
-        self.fail(|calls| calls.abandon(&Failure::new("HandlerRestarted", "another record's call was cancelled")));
+    fn forget_calls(&self) {
+        let mut state = self.caller.state();
+        state.unwritten.clear();
+        state.calls.forget();
     }
 
     /// Fails all calls, and forgets their lines, which the next child must not get.

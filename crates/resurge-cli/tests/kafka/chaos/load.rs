@@ -16,6 +16,8 @@ const KEYS: u32 = 300;
 const TREATMENTS: [(&str, u32); 6] =
     [("ok", 940), ("blip", 20), ("twice", 20), ("never", 5), ("invalid", 10), ("slow", 5)];
 
+pub const OUTLASTS: &[u8] = b"outlasts the poll interval";
+
 pub struct Handler {
     pub server: Server,
     is_down: Arc<AtomicBool>,
@@ -32,6 +34,7 @@ impl Handler {
                 b"twice" => ok_if(call.attempt > 2, 500),
                 b"never" => reply(500),
                 b"invalid" => reply(422),
+                body if body == OUTLASTS => return reply(200).after(super::POLL_INTERVAL_MS + 1000),
                 b"slow" => return reply(200).after(800),
                 _ => reply(200),
             };

@@ -20,6 +20,8 @@ const MEMBERS: usize = 3;
 /// Past the session timeout of 6 s.
 const FREEZE_MS: u64 = 9000;
 
+const POLL_INTERVAL_MS: u64 = 8000;
+
 /// For this long after a fault, the group may still be recovering from it.
 const AFTERMATH: Duration = Duration::from_secs(20);
 
@@ -66,12 +68,32 @@ fn every_promise_holds_through_kills_freezes_restarts_and_leader_changes() {
 
 fn run(brokers: &OwnCluster, protocol: &str, duration: Duration, seed: u64) {
     let (topic, handler) = (Topic::on(&brokers.cluster, PARTITIONS, &[]), load::Handler::start());
-    let (settings, rng) = (format!("concurrency = 32\n{RETRY}\n{protocol}"), fastrand::Rng::with_seed(seed));
+    let (settings, rng) = (
+        format!("concurrency = 32\n{RETRY}\n{protocol}\n'max.poll.interval.ms' = {POLL_INTERVAL_MS}"),
+        fastrand::Rng::with_seed(seed),
+    );
     let (members, living, history, absences, excuses) = Default::default();
     let mut chaos =
         Chaos { brokers, topic: &topic, handler: &handler, settings, rng, members, living, history, absences, excuses };
+    // The broker's own time of storing, since the member's would hide a commit that didn't wait for it.
+    topic.create(
+        &topic.dlt,
+        PARTITIONS,
+        &[("message.timestamp.type", "LogAppendTime"), ("max.message.bytes", "4000000")],
+    );
     (0..MEMBERS).for_each(|_| chaos.start_member());
+    eventually("each has its share", || chaos.members.iter().all(|member| member.owned() == 2));
     let (producer, start) = (load::Producer::start(&topic, seed), Instant::now());
+
+    // A calm stretch first, where no fault excuses a standstill or an eviction, and a call outlasts the poll interval.
+    topic.produce_with(&[], [(0, "outlasts".to_owned(), load::OUTLASTS.into())]);
+    eventually("the long call is committed", || {
+        chaos.observe();
+        let call = handler.server.calls().into_iter().find(|call| call.body == load::OUTLASTS);
+        call.is_some_and(|call| topic.committed()[0] > call.offset)
+    });
+    chaos.inject(Fault::RollingRestart);
+    assert!(chaos.history.iter().filter(|(_, event)| matches!(event, Event::Observed(..))).count() > 10);
 
     let mut faults = [
         Fault::Kill,
