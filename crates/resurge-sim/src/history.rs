@@ -69,6 +69,8 @@ pub enum Event {
     Observed(MemberId, Box<Status>, u64),
     /// A member lost its partitions, or was evicted.
     FellOut(MemberId),
+    /// A member has begun to stop in order.
+    Stopping(MemberId),
     /// A member ended this long after it was asked to.
     Stopped(MemberId, Duration),
 
@@ -154,6 +156,7 @@ impl fmt::Display for Event {
                 problems.try_for_each(|(it, problem)| write!(f, "; {}/{}: {problem}", it.topic, it.partition))
             }
             Self::FellOut(member) => write!(f, "m{member} falls out of the group"),
+            Self::Stopping(member) => write!(f, "m{member} begins to stop"),
             Self::Stopped(member, took) => write!(f, "m{member} has stopped, in {}", Human(*took)),
             Self::Fault(_) => write!(f, "a fault is under way"),
             Self::Disrupted(partition) => write!(f, "{}'s uncommitted progress may be gone", Named(*partition)),

@@ -207,6 +207,11 @@ impl Engine {
         self.stop(StopCause::Requested);
     }
 
+    /// Whether it is stopping, by request or over a failure.
+    pub fn is_stopping(&self) -> bool {
+        self.stopping.is_some()
+    }
+
     /// Stops without waiting for the running calls, which are cancelled.
     pub fn handle_stop_urged(&mut self) {
         self.stop(StopCause::Requested);

@@ -122,7 +122,7 @@ impl Engine {
             }
         };
         Status {
-            stopping: self.stopping.is_some(),
+            stopping: self.is_stopping(),
             calls: Verdict::ALL.map(|verdict| verdict.to_string()).into_iter().zip(counters.calls).collect(),
             handled: counters.handled,
             dead_letters: Reason::ALL.map(|reason| reason.to_string()).into_iter().zip(counters.dead_letters).collect(),

@@ -21,8 +21,8 @@ pub(super) struct Facts<'a> {
     pub lanes: Vec<Lane>,
     /// Each with whether it can know. Their calls are a zombie's, to which the promises of order don't reach.
     pub ousted: BTreeMap<MemberId, bool>,
-    /// The members that have stopped in order.
-    pub stopped: BTreeSet<MemberId>,
+    /// The members that have begun to stop in order.
+    pub stopping: BTreeSet<MemberId>,
     pub faulty_until: Time,
     /// The commit that is being judged, decoded once.
     pub incoming: Option<ProgressMap>,
@@ -95,14 +95,14 @@ pub(super) struct Call {
 
 impl<'a> Facts<'a> {
     pub fn new(conditions: Conditions<'a>) -> Self {
-        let (records, partitions, ousted, stopped) = Default::default();
+        let (records, partitions, ousted, stopping) = Default::default();
         Self {
             conditions,
             records,
             partitions,
             lanes: Vec::new(),
             ousted,
-            stopped,
+            stopping,
             faulty_until: Time::default(),
             incoming: None,
         }
@@ -128,7 +128,7 @@ impl<'a> Facts<'a> {
         self.conditions.plan.topics[position.partition.topic].policy.ladders().any(|ladder| ladder.give_up == choice)
     }
 
-    /// Whether it may have stopped its member under `give_up = "stop"`, which the next owner answers with a call.
+    /// Whether it may have stopping its member under `give_up = "stop"`, which the next owner answers with a call.
     pub fn may_have_restarted(&self, position: Position) -> bool {
         self.gives_up_by(position, GiveUp::Stop)
             && self.records[&position].is_passable
@@ -209,8 +209,8 @@ impl<'a> Facts<'a> {
                 self.lanes.iter_mut().for_each(|lane| _ = lane.running.take_if(|(runner, _)| *runner == member));
             }
             Event::Rejoined(member) => _ = self.ousted.remove(&member),
-            Event::Stopped(member, _) => _ = self.stopped.insert(member),
-            Event::FellOut(_) | Event::Note(_) => {}
+            Event::Stopping(member) => _ = self.stopping.insert(member),
+            Event::FellOut(_) | Event::Stopped(..) | Event::Note(_) => {}
         }
     }
 

@@ -135,7 +135,7 @@ pub(super) fn bounded_attempts(facts: &Facts<'_>, _: Time, event: Option<&Event>
     }) = call.ending
     {
         let is_last = call.attempt >= facts.ladder(position, rule).attempts;
-        if is_last && verdict != Verdict::Invalid && attempt == call.attempt && facts.stopped.contains(&call.member) {
+        if is_last && verdict != Verdict::Invalid && attempt == call.attempt && facts.stopping.contains(&call.member) {
             // A member that is stopping gives a last attempt back.
             return Ok(());
         }

@@ -236,7 +236,8 @@ impl Scenario {
             partition_counts,
             protocol: draw.one_of(&[Protocol::Cooperative, Protocol::Incremental, Protocol::Eager]),
             timing,
-            metadata_length_max: if draw.percent(3) { 150 } else { LENGTH_MAX },
+            // So small a map takes one record at a time, which a crowd would need hours for.
+            metadata_length_max: if draw.percent(3) && !is_crowded { 150 } else { LENGTH_MAX },
             members: draw.0.usize(1..=3),
             skew_max: if draw.percent(15) {
                 draw.one_of(&[Duration::from_millis(300), Duration::from_secs(3600)])

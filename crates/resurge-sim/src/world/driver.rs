@@ -50,9 +50,13 @@ impl<H: Handlers> World<H> {
     pub(super) fn take_turn(&mut self, member: MemberId) {
         let Some(mut engine) = self.members[member].engine.take() else { return };
         let skew = self.members[member].skew;
+        let was_stopping = engine.is_stopping();
         engine.advance(self.now + skew);
         while let Some(message) = self.members[member].inbox.pop_front() {
             self.report(member, &mut engine, message);
+        }
+        if engine.is_stopping() && !was_stopping {
+            self.record(Event::Stopping(member));
         }
         if self.act(member, &mut engine) {
             let deadline = engine.next_deadline().minus(skew);
@@ -71,7 +75,6 @@ impl<H: Handlers> World<H> {
             Message::Rebalance(rebalance) => self.queue_rebalance(member, engine, rebalance),
             Message::Assignments(assignments) => engine.handle_assigned(&assignments),
             Message::Stop => {
-                self.note(|| format!("m{member} is asked to stop"));
                 self.members[member].stop_requested.get_or_insert(self.now);
                 engine.handle_stop_requested();
             }

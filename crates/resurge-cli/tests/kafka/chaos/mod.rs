@@ -151,6 +151,7 @@ impl Chaos<'_> {
 
     fn stop_member(&mut self, member: MemberId) {
         self.members[member].wait_for_log("joining the group");
+        self.record(Event::Stopping(member));
         let start = Instant::now();
         self.members[member].stop();
         self.record(Event::Stopped(member, start.elapsed()));
