@@ -120,6 +120,20 @@ fn a_commit_that_lands_after_its_successor_is_mended_though_the_partition_is_idl
 }
 
 #[test]
+fn a_hand_over_mends_a_commit_that_landed_after_its_successor() {
+    let mut run = Run::new(|_| {});
+    while run.status().commit_failures == 0 {
+        run.world.inject(Fault::Commits(Duration::from_millis(300)));
+        run.produce(FIRST, "a", "ok");
+        run.pass(250);
+    }
+    run.pass(12_000);
+    run.world.broker.group.commits.insert(FIRST, Commit { offset: 0, metadata: Vec::new() });
+    run.restart();
+    assert!(run.world.has_no_lag());
+}
+
+#[test]
 fn status_names_what_a_partition_waits_for_when_others_take_all_the_calls() {
     let mut run = Run::new(|settings| settings.concurrency = 1);
     run.produce(FIRST, "a", "retry");

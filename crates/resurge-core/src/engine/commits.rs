@@ -142,6 +142,7 @@ impl Engine {
                 continue;
             };
             partition.is_dirty = true;
+            partition.has_stray_commit |= error.kind == CommitErrorKind::Other;
             is_fenced |= error.kind == CommitErrorKind::Fenced && partition.leaving != Some(Leaving::Lost);
             if partition.commit_error.replace(error.text.clone()).as_ref() != Some(&error.text) {
                 news = Some(error.clone());

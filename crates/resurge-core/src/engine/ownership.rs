@@ -229,6 +229,7 @@ impl Engine {
         for &id in ids {
             let Some(partition) = self.partitions.find(id) else { continue };
             partition.pause(Pause::until(self.now), &mut self.actions);
+            partition.is_dirty |= partition.has_stray_commit;
             if partition.leaving != Some(Leaving::Lost) {
                 partition.leaving = Some(leaving);
             }

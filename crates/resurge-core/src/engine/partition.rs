@@ -52,6 +52,8 @@ pub(super) struct Partition {
     pub is_dirty: bool,
     /// Whether calls may start. Until a commit succeeds, a new start isn't durable, or we may not be the owner.
     pub is_confirmed: bool,
+    /// Whether a commit has failed in a way that may yet let it land, on top of a later one.
+    pub has_stray_commit: bool,
     pub is_truncated: bool,
     pub commit_error: Option<String>,
     pub leaving: Option<Leaving>,
@@ -159,6 +161,7 @@ impl Partition {
             committed: None,
             is_dirty: false,
             is_confirmed: false,
+            has_stray_commit: false,
             is_truncated: false,
             commit_error: None,
             leaving: None,
