@@ -170,7 +170,7 @@ impl Draw {
             14 => Happening::Cluster(Fault::Commits(lasts)),
             15 => Happening::Cluster(Fault::Writes(lasts)),
             16 => Happening::Cluster(Fault::Fetches(lasts)),
-            17 => Happening::Cluster(Fault::BusyWorkers(2 * lasts)),
+            17 => Happening::Evict(false),
             _ => Happening::Cluster(Fault::DeleteDeadLetterTopic),
         }
     }

@@ -1,5 +1,7 @@
 //! A member's turn: the same steps, in the same order, as the real driver takes.
 
+use std::time::Duration;
+
 use resurge_core::engine::{
     Action, Assignment, Call, CallId, CommitError, Engine, Notice, Ownership, PartitionId, StopCause, WriteError,
     WriteId,
@@ -22,6 +24,8 @@ pub(super) enum Message {
     Assignments(Vec<Assignment>),
     Stop,
 }
+
+const BUSY_TIME_MAX: Duration = Duration::from_secs(5);
 
 /// An engine that asks for more than this in one turn is looping.
 const STEPS_PER_TURN_MAX: usize = 1_000_000;
@@ -217,12 +221,16 @@ impl<H: Handlers> World<H> {
         let scripted: Vec<(CallId, (Time, u64))> =
             calls.filter_map(|(id, running)| Some((*id, running.end?))).collect();
         for (id, place) in scripted {
-            // A worker that is busy reports late, and then with the call's own outcome.
-            if self.members[member].is_ousted && self.now < self.troubles.workers {
-                continue;
+            let scheduled = self.agenda.remove(&place).expect("its end is on the agenda");
+            // A worker may be too busy to cancel. It then reports late, with the call's own outcome.
+            if self.members[member].is_ousted && self.rng.bool() {
+                let late = place.0.max(self.now) + self.up_to(BUSY_TIME_MAX);
+                let end = Some(self.schedule(late, scheduled));
+                self.members[member].calls.entry(id).and_modify(|running| running.end = end);
+                self.record(Event::Fault(late));
+            } else {
+                self.end_call(member, id, Outcome::Cancelled);
             }
-            self.agenda.remove(&place);
-            self.end_call(member, id, Outcome::Cancelled);
         }
         self.handlers.cancel(ownership);
     }

@@ -27,8 +27,6 @@ pub enum Fault {
     Writes(Duration),
     /// Fetched batches are corrupt.
     Fetches(Duration),
-    /// A member that has lost its partitions can't get its calls cancelled.
-    BusyWorkers(Duration),
     /// The dead-letter topic is deleted.
     DeleteDeadLetterTopic,
     /// Retention removes the partition's records before this offset.
@@ -48,7 +46,6 @@ impl fmt::Display for Fault {
             Self::Commits(lasts) => write!(f, "commits are unreliable for {}", Human(lasts)),
             Self::Writes(lasts) => write!(f, "writes are unreliable for {}", Human(lasts)),
             Self::Fetches(lasts) => write!(f, "fetched batches may be corrupt for {}", Human(lasts)),
-            Self::BusyWorkers(lasts) => write!(f, "an evicted member can't cancel its calls for {}", Human(lasts)),
             Self::DeleteDeadLetterTopic => write!(f, "the dead-letter topic is deleted"),
             Self::Retention(id, before) => write!(f, "retention empties {} up to offset {before}", Named(id)),
             Self::Compaction(id) => write!(f, "{} is compacted", Named(id)),
@@ -63,7 +60,6 @@ pub(super) struct Troubles {
     pub commits: Time,
     pub writes: Time,
     pub fetches: Time,
-    pub workers: Time,
     /// By then, no request that met trouble is still under way.
     pub aftermath: Time,
     pub dead_letter_topic_is_missing: bool,
@@ -98,7 +94,6 @@ impl<H: Handlers> World<H> {
                 prolong(&mut self.troubles.aftermath, lasts + 2 * DELAY_MAX);
             }
             Fault::Fetches(lasts) => prolong(&mut self.troubles.fetches, lasts),
-            Fault::BusyWorkers(lasts) => prolong(&mut self.troubles.workers, lasts),
             Fault::DeleteDeadLetterTopic => self.troubles.dead_letter_topic_is_missing = true,
             Fault::Retention(partition, before) => {
                 let offsets = self.broker.log(partition).delete_before(before);

@@ -162,7 +162,13 @@ impl Chaos<'_> {
     fn observe(&mut self) {
         sleep_ms(1000);
         for member in self.living.clone() {
-            let bytes = testbed::process::peak_memory(self.members[member].pid()).expect("a member died by itself");
+            let Some(bytes) = testbed::process::peak_memory(self.members[member].pid()) else {
+                panic!(
+                    "member {} died by itself, with code {}",
+                    self.members[member].pid(),
+                    self.members[member].exit_code()
+                );
+            };
             if let Ok(status) = serde_json::from_value(self.members[member].status()) {
                 self.record(Event::Observed(member, status, bytes));
             }

@@ -82,7 +82,8 @@ impl Member {
     #[track_caller]
     pub fn exit_code(&mut self) -> i32 {
         eventually("it exits", || self.child.try_wait().unwrap().is_some());
-        self.child.wait().unwrap().code().expect("it died of a signal")
+        let status = self.child.wait().unwrap();
+        status.code().unwrap_or_else(|| panic!("member {} ended with {status}", self.pid()))
     }
 
     /// Sends SIGTERM and waits for a clean exit.
