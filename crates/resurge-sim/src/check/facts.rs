@@ -33,6 +33,8 @@ pub(super) struct Partition {
     pub unended: BTreeSet<i64>,
     /// The latest stored commit.
     pub commit: Option<ProgressMap>,
+    /// The commit that its owner took over from.
+    pub inherited: Option<ProgressMap>,
     pub expects_late_commit: bool,
     lanes: BTreeMap<Vec<u8>, usize>,
     disruptions: u32,
@@ -139,12 +141,6 @@ impl<'a> Facts<'a> {
         self.records[&position].assignments_at_first_failure != self.partitions[&position.partition].assignments
     }
 
-    /// What the latest commit says of a record's failures.
-    pub fn committed_failure(&self, position: Position) -> Option<(History, Standing)> {
-        let holes = &self.partitions[&position.partition].commit.as_ref()?.holes;
-        holes[holes.binary_search_by_key(&position.offset, |hole| hole.offset).ok()?].failed
-    }
-
     pub fn partition_of(&self, status: &PartitionStatus) -> PartitionId {
         let topic = self.conditions.plan.topics.iter().position(|topic| *topic.name == status.topic);
         PartitionId { topic: topic.expect("a member reads only the plan's topics"), partition: status.partition }
@@ -174,6 +170,7 @@ impl<'a> Facts<'a> {
             Event::Assigned(_, id) => {
                 let partition = self.partition(id);
                 partition.assignments += 1;
+                partition.inherited.clone_from(&partition.commit);
                 (partition.last_activity, partition.free_at) = (now, None);
             }
             Event::CallStarted(member, position, attempt) => self.start_call(now, member, position, attempt),
@@ -384,6 +381,12 @@ impl<'a> Facts<'a> {
 fn decode(commit: &Commit) -> ProgressMap {
     let plain = ProgressMap { topic: 0, began: 0, holes: Vec::new(), end: commit.offset };
     ProgressMap::decode(commit.offset, &commit.metadata, Time::MAX).unwrap_or(plain)
+}
+
+/// What a commit says of a record's failures.
+pub(super) fn failure_in(map: &Option<ProgressMap>, offset: i64) -> Option<(History, Standing)> {
+    let holes = &map.as_ref()?.holes;
+    holes[holes.binary_search_by_key(&offset, |hole| hole.offset).ok()?].failed
 }
 
 /// Whether a new owner would pass over `offset`.

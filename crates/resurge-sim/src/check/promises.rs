@@ -9,7 +9,7 @@ use resurge_core::time::{Human, Time};
 use resurge_core::verdict::{Reason, Verdict};
 
 use super::Breach;
-use super::facts::{Facts, covers};
+use super::facts::{Facts, covers, failure_in};
 use crate::history::{Ending, Event, Named, Position};
 
 /// Status lists a call or a write after a second, so after this long something must be listed.
@@ -122,7 +122,8 @@ pub(super) fn bounded_attempts(facts: &Facts<'_>, _: Time, event: Option<&Event>
         "gets attempt {attempt}, past the cap"
     );
 
-    let committed = facts.committed_failure(position).map_or(0, |(history, _)| history.attempts);
+    let committed = failure_in(&facts.partitions[&position.partition].commit, position.offset)
+        .map_or(0, |(history, _)| history.attempts);
     require!(attempt > committed, position, "gets attempt {attempt}, though {committed} are committed as used");
     let Some(call) = facts.records[&position].call.as_ref().filter(|_| !facts.is_disturbed(position)) else {
         return Ok(());
@@ -152,7 +153,8 @@ pub(super) fn bounded_attempts(facts: &Facts<'_>, _: Time, event: Option<&Event>
 pub(super) fn never_early(facts: &Facts<'_>, now: Time, event: Option<&Event>) -> Checked {
     let Some((position, _)) = owners_call(facts, event) else { return Ok(()) };
     let (is_disturbed, clocks_differ) = (facts.is_disturbed(position), facts.conditions.clocks_differ);
-    let due = match (&facts.records[&position].call, facts.committed_failure(position)) {
+    let inherited = failure_in(&facts.partitions[&position.partition].inherited, position.offset);
+    let due = match (&facts.records[&position].call, inherited) {
         _ if facts.may_have_restarted(position)
             || (clocks_differ && (is_disturbed || facts.has_moved_since_call(position))) =>
         {
