@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 
 use rdkafka::message::{Header, OwnedHeaders};
-use rdkafka::producer::{BaseProducer, BaseRecord, Producer as _};
+use rdkafka::producer::{BaseRecord, DefaultProducerContext, Producer as _, ThreadedProducer};
 
 use crate::support::*;
 
@@ -56,7 +56,7 @@ pub struct Producer {
 
 impl Producer {
     pub fn start(topic: &Topic, seed: u64) -> Self {
-        let producer: BaseProducer =
+        let producer: ThreadedProducer<DefaultProducerContext> =
             topic.client().set("enable.idempotence", "true").set("reconnect.backoff.max.ms", "500").create().unwrap();
         let (name, mut rng, (stop, stopped)) =
             (topic.name.clone(), fastrand::Rng::with_seed(seed), std::sync::mpsc::channel());
@@ -70,7 +70,6 @@ impl Producer {
                     let record = BaseRecord::to(&name).key(&key).payload(treatments[rng.usize(..treatments.len())]);
                     producer.send(record.headers(headers.fold(OwnedHeaders::new(), OwnedHeaders::insert))).unwrap();
                 }
-                producer.poll(Duration::ZERO);
             }
             producer.flush(PATIENCE).unwrap();
         });
