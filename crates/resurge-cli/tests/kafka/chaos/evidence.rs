@@ -97,12 +97,17 @@ pub fn gather(chaos: &Chaos<'_>, plan: &Plan) -> History {
         let reason = Reason::ALL.into_iter().find(|reason| reason.name() == letter.get("reason")).unwrap();
         history.push((time, Event::DeadLettered(position, reason, payload(&letter.0))));
     }
-    history.extend(
-        topic
-            .commit_log()
-            .into_iter()
-            .map(|(at, partition, commit)| (Time::from_millis(at + 1), Event::Committed(id(partition), commit))),
-    );
+    let mut offsets = BTreeMap::new();
+    for (at, partition, commit) in topic.commit_log() {
+        let time = Time::from_millis(at + 1);
+        // When its coordinator dies, the client can deliver an old commit after newer ones.
+        let falls = offsets.insert(partition, commit.offset) > Some(commit.offset);
+        if falls && chaos.broker_faults.iter().any(|fault| fault.contains(&time)) {
+            history
+                .extend([Event::LateCommit(id(partition)), Event::Disrupted(id(partition))].map(|event| (time, event)));
+        }
+        history.push((time, Event::Committed(id(partition), commit)));
+    }
     history.extend(chaos.history.iter().cloned());
     (0..chaos.members.len()).for_each(|member| read_log(chaos, member, &mut history));
     history.sort_by_key(|(time, _)| *time);

@@ -52,6 +52,8 @@ struct Chaos<'a> {
     absences: Vec<(MemberId, Time, Option<Time>)>,
     /// When the brokers or a freeze may have cost a member its place.
     excuses: Vec<std::ops::Range<Time>>,
+    /// From when a broker went down until it was back in sync.
+    broker_faults: Vec<std::ops::Range<Time>>,
 }
 
 #[test]
@@ -72,9 +74,20 @@ fn run(brokers: &OwnCluster, protocol: &str, duration: Duration, seed: u64) {
         format!("concurrency = 32\n{RETRY}\n{protocol}\n'max.poll.interval.ms' = {POLL_INTERVAL_MS}"),
         fastrand::Rng::with_seed(seed),
     );
-    let (members, living, history, absences, excuses) = Default::default();
-    let mut chaos =
-        Chaos { brokers, topic: &topic, handler: &handler, settings, rng, members, living, history, absences, excuses };
+    let (members, living, history, absences, excuses, broker_faults) = Default::default();
+    let mut chaos = Chaos {
+        brokers,
+        topic: &topic,
+        handler: &handler,
+        settings,
+        rng,
+        members,
+        living,
+        history,
+        absences,
+        excuses,
+        broker_faults,
+    };
     // The broker's own time of storing, since the member's would hide a commit that didn't wait for it.
     topic.create(
         &topic.dlt,
@@ -210,6 +223,7 @@ impl Chaos<'_> {
                 self.observe();
                 cluster.restart(node).unwrap();
                 eventually("every replica is in sync", || self.topic.is_replicated());
+                self.broker_faults.push(start..now());
                 if fault == Fault::LeaderChanges {
                     // It fails for a partition whose preferred leader isn't ready, which is no matter here.
                     let arguments = ["--election-type", "preferred", "--all-topic-partitions"];
