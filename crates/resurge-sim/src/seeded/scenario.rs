@@ -202,7 +202,9 @@ impl Scenario {
         let mut happenings = if is_crowded {
             (settings.concurrency, settings.ordering, settings.handler.rate) =
                 (draw.one_of(&[64, 4096]), Ordering::Key, None);
-            draw.records(3000, 100_000, 90, span, record_bytes)
+            let wait = draw.millis(3000..=8000);
+            settings.retry = settings.retry.attempts(draw.0.u32(2..=3)).initial(wait).max(wait);
+            draw.records(4000, 100_000, 90, span, record_bytes)
         } else {
             let (count, keys, failing) =
                 (draw.0.usize(1..=50), draw.one_of(&[1, 3, 10, 100]), draw.one_of(&[0, 10, 30, 70]));

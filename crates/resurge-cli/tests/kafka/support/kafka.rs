@@ -181,7 +181,13 @@ impl Topic {
     pub fn commits(&self) -> Vec<(i64, String)> {
         let mut list = TopicPartitionList::new();
         list.add_partition_range(&self.name, 0, self.partitions(&self.name).max(1) - 1);
-        let list = self.reader.committed_offsets(list, PATIENCE).unwrap();
+        let mut answer = None;
+        // The coordinator may be moving.
+        eventually("the commits can be read", || {
+            answer = self.reader.committed_offsets(list.clone(), PATIENCE).ok();
+            answer.is_some()
+        });
+        let list = answer.unwrap();
         list.elements().iter().map(|it| (it.offset().to_raw().unwrap().max(-1), it.metadata().to_owned())).collect()
     }
 
