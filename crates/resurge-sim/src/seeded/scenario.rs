@@ -192,7 +192,7 @@ impl Scenario {
         };
         let span = draw.millis(1000..=12_000);
         // Now and then, more records wait in one partition than its progress map holds.
-        let is_crowded = draw.0.u32(..1000) == 0;
+        let is_crowded = seed % 1000 == 999;
         let partition_counts: Vec<_> = match is_crowded {
             true => vec![1],
             false => (0..draw.one_of(&[1, 1, 2])).map(|_| draw.0.usize(1..=3)).collect(),
@@ -204,7 +204,7 @@ impl Scenario {
                 (draw.one_of(&[64, 4096]), Ordering::Key, None);
             let wait = draw.millis(3000..=8000);
             settings.retry = settings.retry.attempts(draw.0.u32(2..=3)).initial(wait).max(wait);
-            draw.records(4000, 100_000, 90, span, record_bytes)
+            draw.records(4000, 100_000, 90, span / 10, record_bytes)
         } else {
             let (count, keys, failing) =
                 (draw.0.usize(1..=50), draw.one_of(&[1, 3, 10, 100]), draw.one_of(&[0, 10, 30, 70]));
