@@ -13,7 +13,7 @@ use rdkafka::bindings::{self as sys, rd_kafka_vtype_t as Field, rd_kafka_vu_s__b
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::producer::{DefaultProducerContext, Producer, ThreadedProducer};
 use rdkafka::types::RDKafkaRespErr;
-use resurge_core::engine::WriteKind;
+use resurge_kafka::Purpose;
 
 use crate::run::{Job, Mark, Run, new_group};
 use crate::workloads::Workload;
@@ -67,7 +67,7 @@ struct Copier {
 
 impl Copier {
     fn new(job: &Job, config: &resurge_kafka::Config) -> Result<Self> {
-        let producer = config.producer(WriteKind::DeadLetter, 512 * 1024).create()?;
+        let producer = config.producer(Purpose::DeadLetters, 512 * 1024).create()?;
         Ok(Self { producer, topic: CString::new(job.dead_letter_topic())?, source: job.topic.clone() })
     }
 

@@ -42,9 +42,11 @@ enum Command {
     /// Write a commented starter file
     Init(commands::init::Arguments),
     /// Consume and call the handler, until SIGTERM or Ctrl-C
-    Run(options::Overrides),
+    Run(commands::run::Arguments),
     /// Print each verdict's timeline under this configuration, offline
-    Explain(commands::explain::Arguments),
+    Explain(options::Reporting),
+    /// Print the topics, settings and permissions that this configuration needs
+    Topics(options::Reporting),
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -61,7 +63,8 @@ fn main() -> ExitCode {
     let result = match command {
         Command::Demo => on_runtime(commands::demo::run()),
         Command::Init(arguments) => commands::init::run(&file, &arguments),
-        Command::Run(overrides) => on_runtime(commands::run::run(&file, overrides)),
+        Command::Run(arguments) => on_runtime(commands::run::run(&file, arguments)),
+        Command::Topics(arguments) => commands::topics::run(&file, arguments),
         Command::Explain(arguments) => commands::explain::run(&file, arguments),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };

@@ -6,7 +6,7 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet};
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
 use prometheus_client::registry::Registry;
-use resurge::{PartitionStatus, Status};
+use resurge::{GuardStatus, PartitionStatus, Status};
 
 type Sample = (Vec<(&'static str, String)>, u64);
 
@@ -39,6 +39,9 @@ const METRICS: &[Metric] = &[
         "Offsets deleted before they were read.",
         |status| one(status.offsets_lost),
     ),
+    metric("resurge_parked_lost", Counter, "Parked records that someone deleted from a retry topic.", |status| {
+        one(status.parked_lost)
+    }),
     metric("resurge_commit_failures", Counter, "Commits that failed.", |status| one(status.commit_failures)),
     metric("resurge_write_failures", Counter, "Writes that failed, each sent again.", |status| {
         one(status.write_failures)
@@ -47,11 +50,21 @@ const METRICS: &[Metric] = &[
         one(status.memory_bytes as u64)
     }),
     metric("resurge_running", Gauge, "Calls under way, by partition.", |status| each(status, |it| it.running)),
-    metric("resurge_waiting", Gauge, "Records that wait for a retry, by partition.", |status| {
+    metric("resurge_waiting", Gauge, "Records that wait in place for a retry, by partition.", |status| {
         each(status, |it| it.waiting)
     }),
+    metric("resurge_parked", Gauge, "Records in the retry topic, by partition.", |status| each(status, |it| it.parked)),
+    metric("resurge_outage", Gauge, "1 while the outage guard is open, by topic.", |status| {
+        guards(status, |it| it.outage_ms.is_some().into())
+    }),
+    metric("resurge_over_limit", Gauge, "1 once dead_letter.limit has paused the topic.", |status| {
+        guards(status, |it| it.over_limit.into())
+    }),
+    metric("resurge_concurrency", Gauge, "The most calls that the guard allows now, by topic.", |status| {
+        guards(status, |it| it.concurrency as u64)
+    }),
     metric("resurge_held", Gauge, "Records held for an operator, by partition.", |status| each(status, |it| it.held)),
-    metric("resurge_unfinished", Gauge, "Records fetched and not finished, by partition.", |status| {
+    metric("resurge_unfinished", Gauge, "Records in memory that are not finished, by partition.", |status| {
         each(status, |it| it.unfinished)
     }),
 ];
@@ -62,6 +75,10 @@ fn one(value: u64) -> Vec<Sample> {
 
 fn by(label: &'static str, values: &std::collections::BTreeMap<String, u64>) -> Vec<Sample> {
     values.iter().map(|(name, &value)| (vec![(label, name.clone())], value)).collect()
+}
+
+fn guards(status: &Status, value: fn(&GuardStatus) -> u64) -> Vec<Sample> {
+    status.guards.iter().map(|guard| (vec![("topic", guard.topic.clone())], value(guard))).collect()
 }
 
 fn each(status: &Status, value: fn(&PartitionStatus) -> usize) -> Vec<Sample> {

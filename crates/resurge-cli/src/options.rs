@@ -22,6 +22,16 @@ impl FileOption {
     }
 }
 
+/// The arguments of a command that reports on a configuration.
+#[derive(Args)]
+pub struct Reporting {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub overrides: Overrides,
+}
+
 #[derive(Args)]
 #[command(next_help_heading = "Settings, which override the file")]
 pub struct Overrides {

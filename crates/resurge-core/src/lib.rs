@@ -5,6 +5,7 @@
 
 pub mod dead_letter;
 pub mod engine;
+pub mod journal;
 pub mod plan;
 pub mod policy;
 pub mod progress;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::policy::{Ladder, Policy, ResolvedRule};
 use crate::record::is_topic_name;
 use crate::secrets::Secrets;
-use crate::settings::{self, GiveUp, Handler, Problem, Rate, Retry, Rule, Settings};
+use crate::settings::{self, GiveUp, Handler, Layout, Ordering, Problem, Rate, Retry, Rule, Settings};
 use crate::time::Human;
 
 /// The progress map has room for waits up to this long, and for these counts.
@@ -15,6 +15,16 @@ const ATTEMPTS_MAX: u32 = 1_000_000;
 const IMMEDIATE_MAX: u32 = 15;
 const CONCURRENCY_MAX: usize = 1_000_000;
 const MEMORY_MIN: u64 = 4 << 20;
+const PARKED_MAX: usize = 1_000_000_000;
+
+/// A partition's progress map holds about twice as many records that run.
+const BATCH_MAX: u32 = 1000;
+
+/// When this many keys fail and none succeeds, it looks like an outage. A few bad records must not.
+pub const OUTAGE_KEYS: usize = 10;
+
+/// `dead_letter.limit` is a part of this many records.
+pub const LIMIT_WINDOW: u64 = 1000;
 
 /// What a consumer is to do.
 #[derive(Clone, Debug)]
@@ -29,6 +39,19 @@ pub struct Plan {
     pub secrets: Secrets,
     /// How long running calls get to finish when a partition moves.
     pub hand_over_timeout: Duration,
+    /// The most records to park.
+    pub max_parked: usize,
+    /// How often a journal is looked at for trimming.
+    pub trim_interval: Duration,
+}
+
+/// A topic's journal.
+#[derive(Clone, Debug)]
+pub struct JournalPlan {
+    /// The retry topic.
+    pub topic: Arc<str>,
+    /// The longest wait that stays in place.
+    pub park_after: Duration,
 }
 
 /// What a consumer is to do with one topic.
@@ -46,6 +69,12 @@ pub struct TopicPlan {
     pub policy: Policy,
     /// The retention of the dead-letter topics created for it; `None` is for ever.
     pub dead_letter_retention: Option<Duration>,
+    /// The most dead letters among its last [`LIMIT_WINDOW`] records.
+    pub dead_letter_limit: Option<usize>,
+    /// The most records in a call.
+    pub batch: usize,
+    /// Where its long waits are parked; `None` under `layout = "none"`.
+    pub journal: Option<JournalPlan>,
 }
 
 impl Plan {
@@ -53,18 +82,27 @@ impl Plan {
     pub fn new(settings: Settings) -> Result<Self, Problem> {
         check_top_level(&settings)?;
         settings::kafka::check(&settings.kafka)?;
-        check_handler(&["handler"], &settings.handler)?;
+        check_handler(&["handler"], &settings.handler, settings.ordering)?;
         check_retry(&["retry"], &settings.retry, &Retry::default())?;
 
         let mut rates = Vec::from_iter(settings.handler.rate);
         let topics = settings.topics.iter().map(|name| plan_topic(&settings, name, &mut rates));
-        let topics = topics.collect::<Result<_, _>>()?;
+        let topics = topics.collect::<Result<Vec<_>, _>>()?;
+        topics.iter().try_for_each(|topic| check_journal_is_its_own(&settings, topic, &topics))?;
 
         // The broker waits max.poll.interval.ms for a hand-over, and the final commit needs part of that.
         let poll_interval = settings.kafka.get("max.poll.interval.ms").and_then(|value| value.expose().parse().ok());
         let hand_over_timeout =
             settings.shutdown_timeout.min(Duration::from_millis(poll_interval.unwrap_or(300_000)) / 2);
-        Ok(Self { secrets: Secrets::of(&settings), settings, topics, rates, hand_over_timeout })
+        Ok(Self {
+            secrets: Secrets::of(&settings),
+            max_parked: settings.retry.max_parked.unwrap_or(1_000_000),
+            trim_interval: Duration::from_secs(10),
+            settings,
+            topics,
+            rates,
+            hand_over_timeout,
+        })
     }
 }
 
@@ -93,6 +131,10 @@ fn check_top_level(settings: &Settings) -> Result<(), Problem> {
     let help = format!("write a number from 1 to {CONCURRENCY_MAX}");
     require((1..=CONCURRENCY_MAX).contains(concurrency), &[], "concurrency", "out of range", &help)?;
     require(*memory >= MEMORY_MIN, &[], "memory", "too small for a fetch", r#"write "4MiB" or more"#)?;
+    let probe = settings.outage.probe;
+    require(probe >= Duration::from_millis(1), &["outage"], "probe", "too short", r#"write "1ms" or more"#)?;
+    check_wait(&["outage"], "probe", Some(probe))?;
+    check_wait(&["outage"], "limit", settings.outage.limit)?;
     check_wait(&[], "shutdown_timeout", Some(settings.shutdown_timeout))
 }
 
@@ -100,14 +142,18 @@ fn check_wait(table: &[&str], key: &str, wait: Option<Duration>) -> Result<(), P
     require(wait.is_none_or(|wait| wait <= WAIT_MAX), table, key, "too long", r#"write "180d" or less"#)
 }
 
-fn check_handler(table: &[&str], handler: &Handler) -> Result<(), Problem> {
+fn check_handler(table: &[&str], handler: &Handler, ordering: Ordering) -> Result<(), Problem> {
     let both = handler.url.is_some() && handler.command.is_some();
     require(!both, table, "command", "a handler has a url or a command, not both", "remove one")?;
     let help = r#"write command = ["python3", "handler.py"]"#;
     require(handler.command.as_ref().is_none_or(|words| !words.is_empty()), table, "command", "it is empty", help)?;
     require(handler.timeout != Some(Duration::ZERO), table, "timeout", "every call would time out", r#"write "30s""#)?;
     check_wait(table, "timeout", handler.timeout)?;
-    require(handler.batch.is_none_or(|size| size == 1), table, "batch", "a call takes one record", "write batch = 1")?;
+    let (batch, help) = (handler.batch.unwrap_or(1), format!("write a number from 1 to {BATCH_MAX}"));
+    require((1..=BATCH_MAX).contains(&batch), table, "batch", "out of range", &help)?;
+    let message = "a batch comes from one partition, and this `ordering` runs one of its records at a time";
+    let help = r#"write batch = 1, or ordering = "key""#;
+    require(batch == 1 || ordering != Ordering::Partition, table, "batch", message, help)?;
     let flows = handler.rate.is_none_or(|rate| rate.calls > 0 && !rate.per.is_zero());
     require(flows, table, "rate", "no call could start", r#"write a rate such as "200/s""#)
 }
@@ -122,7 +168,12 @@ fn check_retry(table: &[&str], own: &Retry, base: &Retry) -> Result<(), Problem>
     let help = "write 1.0 (a fixed delay) to 1000";
     in_range("multiplier", own.multiplier.map(|factor| (1.0..=1000.0).contains(&factor)), help)?;
     in_range("jitter", own.jitter.map(|part| (0.0..=1.0).contains(&part)), "write a fraction from 0.0 to 1.0")?;
-    for (key, wait) in [("initial", own.initial), ("max", own.max), ("deadline", own.deadline)] {
+    in_range("max_parked", own.max_parked.map(|count| count <= PARKED_MAX), &format!("write 0 to {PARKED_MAX}"))?;
+    let is_common = own.max_parked.is_none() || table == ["retry"];
+    require(is_common, table, "max_parked", "it limits the whole process", "set it under [retry]")?;
+    for (key, wait) in
+        [("initial", own.initial), ("max", own.max), ("deadline", own.deadline), ("park_after", own.park_after)]
+    {
         check_wait(table, key, wait)?;
     }
     let max = own.max.or(base.max).unwrap_or(Ladder::MAX_DEFAULT);
@@ -132,17 +183,14 @@ fn check_retry(table: &[&str], own: &Retry, base: &Retry) -> Result<(), Problem>
 
 fn plan_topic(settings: &Settings, name: &str, rates: &mut Vec<Rate>) -> Result<TopicPlan, Problem> {
     let own = settings.topic.get(name).cloned().unwrap_or_default();
-    check_handler(&["topic", name, "handler"], &own.handler)?;
+    check_handler(&["topic", name, "handler"], &own.handler, settings.ordering)?;
     check_retry(&["topic", name, "retry"], &own.retry, &settings.retry)?;
     let retry = own.retry.retry_or(&settings.retry);
 
-    let dead_letter_topic = match (&own.dead_letter.topic, &settings.dead_letter.topic) {
-        (Some(pattern), _) => name_dead_letter_topic(settings, name, pattern, &["topic", name, "dead_letter"], "topic"),
-        (None, pattern) => {
-            let pattern = pattern.as_deref().unwrap_or("{topic}-{group}-dlt");
-            name_dead_letter_topic(settings, name, pattern, &["dead_letter"], "topic")
-        }
-    }?;
+    let pattern = own.dead_letter.topic.as_deref().or(settings.dead_letter.topic.as_deref());
+    let table = table_of(name, "dead_letter", own.dead_letter.topic.is_some());
+    let dead_letter_topic = name_topic(settings, name, pattern.unwrap_or("{topic}-{group}-dlt"), &table, "topic")?;
+    let limit = own.dead_letter.limit.or(settings.dead_letter.limit);
 
     let mut rules = Vec::new();
     for (list, listed) in [(&["topic", name, "rule"][..], &own.rule), (&["rule"], &settings.rule)] {
@@ -151,7 +199,7 @@ fn plan_topic(settings: &Settings, name: &str, rates: &mut Vec<Rate>) -> Result<
             let table = [list, &[&index]].concat();
             let retry = check_rule(&table, rule, &retry)?;
             let topic = match &rule.dead_letter_topic {
-                Some(pattern) => name_dead_letter_topic(settings, name, pattern, &table, "dead_letter_topic")?,
+                Some(pattern) => name_topic(settings, name, pattern, &table, "dead_letter_topic")?,
                 None => dead_letter_topic.clone(),
             };
             rules.push(ResolvedRule { written: rule.clone(), ladder: Ladder::new(&retry, topic) });
@@ -171,11 +219,41 @@ fn plan_topic(settings: &Settings, name: &str, rates: &mut Vec<Rate>) -> Result<
     Ok(TopicPlan {
         name: name.into(),
         timeout: handler.timeout.unwrap_or(Duration::from_secs(30)),
+        batch: handler.batch.unwrap_or(1) as usize,
+        journal: plan_journal(settings, name, &own.retry)?,
+        dead_letter_limit: limit.map(|part| (part * LIMIT_WINDOW as f64).round() as usize),
         handler,
         rate,
         policy: Policy { rules, ladder: Ladder::new(&retry, dead_letter_topic) },
         dead_letter_retention: own.dead_letter.retention.or(settings.dead_letter.retention),
     })
+}
+
+/// Where a key of `table` is written: in the topic's own table if it is set there, and else in the common one.
+fn table_of<'a>(topic: &'a str, table: &'a str, is_own: bool) -> Vec<&'a str> {
+    if is_own { vec!["topic", topic, table] } else { vec![table] }
+}
+
+fn plan_journal(settings: &Settings, source: &str, own: &Retry) -> Result<Option<JournalPlan>, Problem> {
+    let common = &settings.retry;
+    if own.layout.or(common.layout) == Some(Layout::None) {
+        return Ok(None);
+    }
+    let pattern = own.topic.as_deref().or(common.topic.as_deref()).unwrap_or("{topic}-{group}-retry");
+    let topic = name_topic(settings, source, pattern, &table_of(source, "retry", own.topic.is_some()), "topic")?;
+    Ok(Some(JournalPlan { topic, park_after: own.park_after.or(common.park_after).unwrap_or(Duration::from_secs(5)) }))
+}
+
+fn check_journal_is_its_own(settings: &Settings, topic: &TopicPlan, all: &[TopicPlan]) -> Result<(), Problem> {
+    let Some(JournalPlan { topic: name, .. }) = &topic.journal else { return Ok(()) };
+    let is_own = settings.topic.get(&*topic.name).is_some_and(|own| own.retry.topic.is_some());
+    let table = table_of(&topic.name, "retry", is_own);
+    let sharers = all.iter().filter(|other| other.journal.as_ref().is_some_and(|journal| journal.topic == *name));
+    let message = format!("{name} would be the retry topic of several source topics");
+    require(sharers.count() == 1, &table, "topic", &message, "put {topic} in its name")?;
+    let mut ladders = all.iter().flat_map(|other| other.policy.ladders());
+    let message = format!("{name} is also a dead-letter topic");
+    require(ladders.all(|ladder| ladder.dead_letter_topic != *name), &table, "topic", &message, "name another topic")
 }
 
 /// Returns the retry settings that apply under `rule`.
@@ -187,7 +265,14 @@ fn check_rule(table: &[&str], rule: &Rule, base: &Retry) -> Result<Retry, Proble
     let known = rule.status.iter().all(|status| (200..=999).contains(status));
     require(known, table, "status", "not a final HTTP status", "write statuses from 200 to 999")?;
 
-    check_retry(&[table, &["backoff"]].concat(), &rule.backoff, base)?;
+    let backoff = [table, &["backoff"]].concat();
+    let Retry { layout, topic, park_after, .. } = &rule.backoff;
+    for (key, is_set) in
+        [("layout", layout.is_some()), ("topic", topic.is_some()), ("park_after", park_after.is_some())]
+    {
+        require(!is_set, &backoff, key, "it applies to a whole topic", "set it under [retry]")?;
+    }
+    check_retry(&backoff, &rule.backoff, base)?;
     let base = rule.backoff.retry_or(base);
     check_retry(table, &rule.retry_or(&Retry::default()), &base)?;
     let retry = rule.retry_or(&base);
@@ -197,7 +282,7 @@ fn check_rule(table: &[&str], rule: &Rule, base: &Retry) -> Result<Retry, Proble
     Ok(retry)
 }
 
-fn name_dead_letter_topic(
+fn name_topic(
     settings: &Settings,
     source: &str,
     pattern: &str,
@@ -207,7 +292,7 @@ fn name_dead_letter_topic(
     let name = pattern.replace("{topic}", source).replace("{group}", &settings.group);
     let help = format!("set {}.{key}; {TOPIC_NAME_HELP}, and may use {{topic}} and {{group}}", table.join("."));
     require(is_topic_name(&name), table, key, &format!("{name:?} is not a topic name"), &help)?;
-    let message = format!("{name} is also a source topic, so dead letters would come back for ever");
+    let message = format!("{name} is also a source topic, so what is written there would come back for ever");
     require(!settings.topics.contains(&name), table, key, &message, "name another topic")?;
     Ok(name.into())
 }

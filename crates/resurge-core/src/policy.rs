@@ -78,15 +78,52 @@ pub struct History {
     pub backoffs: u8,
     /// When the first call failed.
     pub first_failure: Time,
+    /// What it has to do with the deaths of processes.
+    pub suspicion: Suspicion,
+}
+
+/// What a record has to do with the deaths of the processes that handled it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Suspicion {
+    /// Whether it was in flight at a death, and so runs alone.
+    pub is_suspect: bool,
+    /// Whether it was alone in flight at one.
+    pub has_died_alone: bool,
+    /// Whether another record has succeeded since it became a suspect, which shows that the program works.
+    pub is_witnessed: bool,
+}
+
+impl Suspicion {
+    /// That of a record that was at no death.
+    pub const NONE: Self = Self { is_suspect: false, has_died_alone: false, is_witnessed: false };
+
+    /// How many bits it is stored in.
+    pub(crate) const BITS: u32 = 3;
+
+    pub(crate) fn to_bits(self) -> u64 {
+        u64::from(self.is_suspect) | u64::from(self.has_died_alone) << 1 | u64::from(self.is_witnessed) << 2
+    }
+
+    pub(crate) fn from_bits(bits: u64) -> Self {
+        Self { is_suspect: bits & 1 != 0, has_died_alone: bits & 2 != 0, is_witnessed: bits & 4 != 0 }
+    }
 }
 
 impl History {
     /// Delays stop growing after this many.
     pub const BACKOFFS_MAX: u8 = u8::MAX;
 
+    /// The history of a record that has not failed, and has one only to be named or suspected.
+    pub const BLANK: Self = Self::new(Time::EPOCH);
+
+    /// Whether no failure has been booked in it.
+    pub fn is_blank(&self) -> bool {
+        self.first_failure == Time::EPOCH
+    }
+
     /// The history of a record that has just failed for the first time.
-    pub fn new(first_failure: Time) -> Self {
-        Self { attempts: 0, immediates: 0, backoffs: 0, first_failure }
+    pub const fn new(first_failure: Time) -> Self {
+        Self { attempts: 0, immediates: 0, backoffs: 0, first_failure, suspicion: Suspicion::NONE }
     }
 }
 
@@ -224,6 +261,13 @@ impl Ladder {
             }
             step => step,
         }
+    }
+
+    /// The wait after a failure in an outage, which uses up nothing: no attempt, no longer delay, and no deadline.
+    pub fn wait_in_outage(&self, verdict: Verdict, after: Option<Duration>, history: &History, draw: f64) -> Duration {
+        let asked = after.filter(|wait| verdict == Verdict::Later && !wait.is_zero());
+        let wait = asked.map_or_else(|| self.back_off(after, &mut { *history }, draw), |wait| wait.min(self.deadline));
+        wait.max(FREE_WAIT_MIN)
     }
 
     fn back_off(&self, after: Option<Duration>, history: &mut History, draw: f64) -> Duration {

@@ -88,6 +88,13 @@ pub struct Payload {
     value_length: u32,
 }
 
+/// A null key and a null value, with no headers.
+impl Default for Payload {
+    fn default() -> Self {
+        Self::new(None, None, &Headers::default())
+    }
+}
+
 impl Payload {
     /// Copies the parts in. `None` is null, which differs from empty.
     #[inline]
@@ -120,6 +127,13 @@ impl Payload {
     #[inline]
     pub fn headers(&self) -> HeaderIter<'_> {
         HeaderIter(split(split(&self.bytes, self.key_length).1, self.value_length).1)
+    }
+
+    /// A copy without the last header.
+    pub fn without_last_header(&self) -> Self {
+        let last =
+            self.headers().last().map_or(0, |header| 8 + header.name.len() + header.value.map_or(0, <[u8]>::len));
+        Self { bytes: self.bytes[..self.size() - last].into(), ..*self }
     }
 
     /// The value of the last header of this name, unless that is null.
@@ -159,6 +173,8 @@ pub struct Source {
     pub topic: Arc<str>,
     /// The partition's number.
     pub partition: i32,
+    /// Stands for the topic, its id and the group.
+    pub(crate) identity: u64,
     key_prefix: String,
 }
 
@@ -170,7 +186,11 @@ impl Source {
         let hash = parts
             .iter()
             .fold(0xcbf2_9ce4_8422_2325_u64, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
-        Self { topic, partition, key_prefix: format!("{hash:016x}-{partition}-") }
+        Self::identified(hash, topic, partition)
+    }
+
+    pub(crate) fn identified(identity: u64, topic: Arc<str>, partition: i32) -> Self {
+        Self { topic, partition, identity, key_prefix: format!("{identity:016x}-{partition}-") }
     }
 
     /// A key that is the same on every delivery of this record to this group, and on no other record's.

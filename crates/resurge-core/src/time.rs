@@ -11,6 +11,9 @@ use std::time::Duration;
 pub struct Time(u64);
 
 impl Time {
+    /// Earlier than any other.
+    pub const EPOCH: Self = Self(0);
+
     /// Later than any other.
     pub const MAX: Self = Self(u64::MAX);
 
@@ -22,6 +25,11 @@ impl Time {
     /// The moment that lies this many milliseconds after the epoch.
     pub fn from_millis(millis: u64) -> Self {
         Self(millis.saturating_mul(1000))
+    }
+
+    /// The moment that lies this many microseconds after the epoch.
+    pub fn from_micros(micros: u64) -> Self {
+        Self(micros)
     }
 
     /// Whole milliseconds since the epoch.

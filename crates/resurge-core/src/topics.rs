@@ -1,11 +1,14 @@
 //! The topics that resurge writes to, and what they must be like.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::dead_letter::HEADER_BYTES_MAX;
-use crate::plan::Plan;
+use crate::engine::PartitionId;
+use crate::plan::{Plan, TopicPlan};
+use crate::progress::{Parked, ProgressMap};
 use crate::settings::GiveUp;
 
 /// The broker's default for `max.message.bytes`.
@@ -31,11 +34,28 @@ impl TopicFacts {
     }
 }
 
-/// A dead-letter topic that a plan needs.
+/// What a topic that resurge writes to is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// It holds a source topic's journal.
+    Retry,
+    /// It takes dead letters.
+    DeadLetter,
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(["retry", "dead-letter"][*self as usize])
+    }
+}
+
+/// A topic that a plan needs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Needed {
     /// Its name.
     pub name: Arc<str>,
+    /// What it is for.
+    pub role: Role,
     /// The partitions to create it with.
     pub partitions: usize,
     /// The replicas to create it with.
@@ -49,18 +69,20 @@ pub struct Needed {
 pub enum Flaw {
     /// It would lose records, so resurge doesn't start.
     Unsafe(String),
-    /// It may refuse a record, which is then held.
-    Tight(String),
+    /// It may not do, which is a warning.
+    Doubtful(String),
 }
 
-/// The dead-letter topics of `plan`, given the facts of its source topics in their order.
+/// The retry and dead-letter topics of `plan`, given the facts of its source topics in their order.
 pub fn needed(plan: &Plan, sources: &[TopicFacts]) -> Vec<Needed> {
     let mut needed = BTreeMap::new();
     for (topic, facts) in plan.topics.iter().zip(sources) {
-        for ladder in topic.policy.ladders().filter(|ladder| ladder.give_up == GiveUp::DeadLetter) {
-            let name = ladder.dead_letter_topic.clone();
-            let retention = topic.dead_letter_retention;
-            let empty = Needed { name: name.clone(), partitions: 1, replicas: 1, source_message_bytes: 0, retention };
+        let ladders = topic.policy.ladders().filter(|ladder| ladder.give_up == GiveUp::DeadLetter);
+        let letters = ladders.map(|ladder| (&ladder.dead_letter_topic, Role::DeadLetter, topic.dead_letter_retention));
+        for (name, role, retention) in letters.chain(topic.journal.iter().map(|it| (&it.topic, Role::Retry, None))) {
+            let name = name.clone();
+            let empty =
+                Needed { name: name.clone(), role, partitions: 1, replicas: 1, source_message_bytes: 0, retention };
             // A topic that several sources share must suit them all.
             let need = needed.entry(name).or_insert(empty);
             need.partitions = need.partitions.max(facts.partitions);
@@ -71,6 +93,19 @@ pub fn needed(plan: &Plan, sources: &[TopicFacts]) -> Vec<Needed> {
         }
     }
     needed.into_values().collect()
+}
+
+/// Says where a partition's parked records are, if its commit has them in a retry topic that `plan` doesn't read.
+pub fn stranded(plan: &Plan, id: PartitionId, map: &ProgressMap) -> Option<String> {
+    let TopicPlan { name, journal, .. } = &plan.topics[id.topic];
+    let Parked { count, topic } = map.parked.as_ref()?;
+    journal.as_ref().is_none_or(|journal| journal.topic != *topic).then(|| {
+        format!(
+            "records of {name}/{} wait in the retry topic {topic} ({count} of them), which this configuration doesn't \
+             read; finish them with `resurge run --drain`, under retry.layout = \"journal\" and retry.topic = \"{topic}\"",
+            id.partition
+        )
+    })
 }
 
 impl Needed {
@@ -89,21 +124,53 @@ impl Needed {
         ]
     }
 
+    /// Whether the topic must be given more partitions: a journal has one for each of its source's.
+    pub fn outgrows(&self, facts: &TopicFacts) -> bool {
+        self.role == Role::Retry && facts.partitions < self.partitions
+    }
+
     /// Checks the topic as it exists.
     pub fn check(&self, facts: &TopicFacts) -> Option<Flaw> {
-        let name = &self.name;
+        let Self { name, role, .. } = self;
+        let (key, erased) = [("retry", "parked records"), ("dead_letter", "dead letters")][*role as usize];
         if facts.config.get("cleanup.policy").is_some_and(|policy| policy.contains("compact")) {
             return Some(Flaw::Unsafe(format!(
-                "the dead-letter topic {name} is compacted, so dead letters with one key would erase each other; \
-                 set its cleanup.policy to delete, or name another topic in dead_letter.topic"
+                "the {role} topic {name} is compacted, so {erased} with one key would erase each other; \
+                 set its cleanup.policy to delete, or name another topic in {key}.topic"
             )));
+        }
+        if let Some(flaw) = self.check_journal(facts).filter(|_| *role == Role::Retry) {
+            return Some(flaw);
         }
         let limit =
             facts.message_bytes().filter(|&limit| limit < self.source_message_bytes + HEADER_BYTES_MAX as u64)?;
-        Some(Flaw::Tight(format!(
-            "the dead-letter topic {name} takes {limit} bytes, which leaves no room for headers on its source's largest \
+        Some(Flaw::Doubtful(format!(
+            "the {role} topic {name} takes {limit} bytes, which leaves no room for headers on its source's largest \
              records, and one that doesn't fit holds up its key; raise its max.message.bytes to {}",
             self.message_bytes()
         )))
+    }
+
+    fn check_journal(&self, facts: &TopicFacts) -> Option<Flaw> {
+        let Self { name, partitions, .. } = self;
+        let limit = |key: &'static str| Some((key, facts.config.get(key).filter(|value| !value.starts_with('-'))?));
+        Some(if let Some((key, value)) = limit("retention.ms").or(limit("retention.bytes")) {
+            Flaw::Unsafe(format!(
+                "the retry topic {name} has {key}={value}, so parked records could expire; set retention.ms and \
+                 retention.bytes to -1, since resurge trims this topic itself"
+            ))
+        } else if self.outgrows(facts) {
+            Flaw::Unsafe(format!(
+                "the retry topic {name} has {} partitions, and needs one for each of its source's; raise them to {partitions}",
+                facts.partitions
+            ))
+        } else if facts.config.is_empty() {
+            Flaw::Doubtful(format!(
+                "the settings of the retry topic {name} can't be read; make sure that it neither expires nor compacts, \
+                 or grant this user DescribeConfigs on it"
+            ))
+        } else {
+            return None;
+        })
     }
 }

@@ -68,15 +68,17 @@ pub enum Reason {
     Exhausted,
     /// It was still failing at `retry.deadline`.
     Expired,
+    /// It killed the process that handled it, twice and alone.
+    Crash,
 }
 
 impl Reason {
     /// Every reason, in the order of their discriminants, which progress maps store.
-    pub const ALL: [Self; 3] = [Self::Invalid, Self::Exhausted, Self::Expired];
+    pub const ALL: [Self; 4] = [Self::Invalid, Self::Exhausted, Self::Expired, Self::Crash];
 
     /// The name used in headers and logs.
     pub fn name(self) -> &'static str {
-        ["invalid", "exhausted", "expired"][self as usize]
+        ["invalid", "exhausted", "expired", "crash"][self as usize]
     }
 }
 
@@ -108,6 +110,8 @@ pub struct Failure {
     pub after: Option<Duration>,
     /// Which of the program's rules on error types matched.
     pub type_rule: Option<usize>,
+    /// Whether the process that had the call died, which any record in flight may have caused.
+    pub is_death: bool,
 }
 
 impl Failure {
@@ -122,12 +126,17 @@ impl Failure {
             status: None,
             after: None,
             type_rule: None,
+            is_death: false,
         }
     }
 
     /// The call didn't end within `handler.timeout`.
     pub fn timeout(limit: Duration) -> Self {
         Self::new("Timeout", format!("no answer within {} (handler.timeout)", Human(limit)))
+    }
+
+    pub(crate) fn missing_answer() -> Self {
+        Self::new("MissingAnswer", "the batch's answer has nothing for this record's id").verdict(Verdict::Retry)
     }
 
     /// States the verdict, whatever the rules say.
@@ -143,6 +152,11 @@ impl Failure {
     /// Asks for at least this wait before the next call.
     pub fn after(self, wait: Duration) -> Self {
         Self { after: Some(wait), ..self }
+    }
+
+    /// Says that the process that had the call died. The records in flight are then called one at a time.
+    pub fn death(self) -> Self {
+        Self { is_death: true, ..self }
     }
 
     /// Keeps the message out of logs and status. It still reaches dead letters and hooks.
@@ -218,6 +232,8 @@ pub enum Outcome {
     Handled(Vec<Output>),
     /// The handler failed, or timed out.
     Failed(Box<Failure>),
+    /// A batch was answered record by record, in its order.
+    Each(Vec<Outcome>),
     /// The engine asked for the call to be cancelled. It uses no attempt.
     Cancelled,
 }
@@ -232,6 +248,16 @@ impl Outcome {
             }
             sound => sound,
         }
+    }
+
+    /// What it means for each of a call's `count` records. One that has no answer has failed.
+    pub fn for_each(self, count: usize) -> impl Iterator<Item = Self> {
+        let (own, others) = match self {
+            Self::Each(outcomes) => (outcomes, Self::Failed(Box::new(Failure::missing_answer()))),
+            Self::Handled(outputs) => (vec![Self::Handled(outputs)], Self::Handled(Vec::new())),
+            whole => (Vec::new(), whole),
+        };
+        own.into_iter().chain(std::iter::repeat(others)).take(count)
     }
 }
 

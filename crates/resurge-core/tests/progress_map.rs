@@ -1,8 +1,8 @@
 //! The progress map's encoding.
 
 use proptest::prelude::*;
-use resurge_core::policy::History;
-use resurge_core::progress::{Hole, LENGTH_MAX, ProgressMap, Standing, Unusable};
+use resurge_core::policy::{History, Suspicion};
+use resurge_core::progress::{Hole, LENGTH_MAX, Parked, ProgressMap, Standing, Unusable};
 use resurge_core::time::Time;
 use resurge_core::verdict::Reason;
 
@@ -15,14 +15,22 @@ fn at(millis: u64) -> Time {
 }
 
 fn sample(now: u64) -> ProgressMap {
-    let history = History { attempts: 3, immediates: 2, backoffs: 1, first_failure: at(now - 5000) };
+    let history =
+        History { attempts: 3, immediates: 2, backoffs: 1, first_failure: at(now - 5000), suspicion: Suspicion::NONE };
+    let suspect = History {
+        suspicion: Suspicion { is_suspect: true, has_died_alone: false, is_witnessed: true },
+        ..History::BLANK
+    };
     let holes = vec![
         Hole { offset: 1000, failed: Some((history, Standing::Due(at(now + 1500)))) },
         Hole { offset: 1001, failed: None },
         Hole { offset: 1002, failed: Some((history, Standing::Due(at(now + 1500)))) },
         Hole { offset: 1200, failed: Some((history, Standing::GivenUp { reason: Reason::Exhausted, rule: Some(2) })) },
+        Hole { offset: 1300, failed: Some((suspect, Standing::Named { is_alone: true })) },
     ];
-    ProgressMap { topic: 0xdead_beef, began: 12, holes, end: 1500 }
+    let (last_success, parked) =
+        (Some(at(now - 9000)), Some(Parked { count: 7, topic: "orders-billing-retry".into() }));
+    ProgressMap { topic: 0xdead_beef, began: 12, holes, end: 1500, is_in_use: true, crashes: 2, last_success, parked }
 }
 
 /// Groups have this stored, so every later release must read it.
@@ -56,14 +64,15 @@ fn a_map_for_another_offset_or_with_any_character_changed_is_refused() {
 #[test]
 fn two_thousand_scattered_holes_fit() {
     let holes = (0..2000).map(|number| Hole { offset: number * 50, failed: None }).collect();
-    assert!(!ProgressMap { topic: 1, began: 0, holes, end: 100_000 }.fit(LENGTH_MAX, at(NOW)));
+    assert!(!ProgressMap { holes, end: 100_000, ..ProgressMap::default() }.fit(LENGTH_MAX, at(NOW)));
 }
 
 fn maps() -> impl Strategy<Value = ProgressMap> {
     let standing = prop_oneof![
         (0..1_u64 << 33, 0..33).prop_map(|(wait, shift)| wait >> shift).prop_map(|wait| Standing::Due(at(NOW + wait))),
-        (0..3_usize, prop::option::of(0..1000_usize))
+        (0..4_usize, prop::option::of(0..1000_usize))
             .prop_map(|(reason, rule)| Standing::GivenUp { reason: Reason::ALL[reason], rule }),
+        any::<bool>().prop_map(|is_alone| Standing::Named { is_alone }),
     ];
     let history = (prop_oneof![9 => 0..3_u32, 1 => 0..=1_000_000_u32], 0..16_u8, any::<u8>(), 0..16_000_000_u64)
         .prop_map(|(attempts, immediates, backoffs, age)| History {
@@ -71,6 +80,11 @@ fn maps() -> impl Strategy<Value = ProgressMap> {
             immediates,
             backoffs,
             first_failure: at(NOW - age * 1000),
+            suspicion: Suspicion {
+                is_suspect: age % 7 == 0,
+                has_died_alone: age % 14 == 0,
+                is_witnessed: age % 21 == 0,
+            },
         });
     let distance = || prop_oneof![1..3_i64, 1..1000_i64, 1..1_i64 << 50];
     let holes = prop::collection::vec((distance(), prop::option::weighted(0.3, (history, standing))), 0..700);
@@ -81,7 +95,17 @@ fn maps() -> impl Strategy<Value = ProgressMap> {
                 Hole { offset, failed }
             };
             let holes = holes.into_iter().map(place).collect();
-            ProgressMap { topic, began, holes, end: offset + last }
+            let parked =
+                (topic % 2 == 1).then(|| Parked { count: topic, topic: "r".repeat(1 + began as usize % 9).into() });
+            ProgressMap {
+                topic,
+                began,
+                holes,
+                end: offset + last,
+                crashes: topic as u8 % 4,
+                parked,
+                ..ProgressMap::default()
+            }
         },
     )
 }

@@ -1,12 +1,13 @@
-//! Reading topic settings and creating topics.
+//! Reading topic settings, and creating, growing and trimming topics.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures_executor::block_on;
-use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
+use rdkafka::admin::{AdminClient, AdminOptions, NewPartitions, NewTopic, ResourceSpecifier, TopicReplication};
 use rdkafka::client::DefaultClientContext;
 use rdkafka::types::RDKafkaErrorCode as Code;
+use rdkafka::{Offset, TopicPartitionList};
 use resurge_core::topics::Needed;
 
 use crate::{Config, Error};
@@ -54,5 +55,23 @@ impl Admin {
             Some(Err((_, code))) => Err(Error::of_code(code, code.to_string())),
             _ => Ok(true),
         }
+    }
+
+    /// Gives the topic this many partitions, and returns whether it had fewer.
+    pub fn grow(&self, topic: &str, partitions: usize) -> Result<bool, Error> {
+        match block_on(self.0.create_partitions([&NewPartitions::new(topic, partitions)], &options()))?.pop() {
+            Some(Err((_, Code::InvalidPartitions))) => Ok(false),
+            Some(Err((_, code))) => Err(Error::of_code(code, code.to_string())),
+            _ => Ok(true),
+        }
+    }
+
+    /// Deletes the records before these offsets, each given with its topic and partition.
+    pub fn trim<'a>(&self, offsets: impl IntoIterator<Item = (&'a str, i32, i64)>) -> Result<(), Error> {
+        let mut list = TopicPartitionList::new();
+        for (topic, partition, offset) in offsets {
+            list.add_partition_offset(topic, partition, Offset::Offset(offset))?;
+        }
+        Ok(block_on(self.0.delete_records(&list, &options()))?.elements().iter().try_for_each(|it| it.error())?)
     }
 }

@@ -2,10 +2,24 @@
 
 use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
-use resurge_core::engine::WriteKind;
+use resurge_core::engine::Reading;
 use resurge_core::settings::Settings;
 
 use crate::Error;
+
+/// What a producer writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// Dead letters.
+    DeadLetters,
+    /// What handlers emit.
+    Outputs,
+    /// Journal entries.
+    Journals,
+}
+
+/// A sweep reads whole batches, so this much for a single record.
+const JOURNAL_BATCH_BYTES: u64 = 64 * 1024;
 
 /// The properties of the clients for one set of settings.
 #[derive(Clone)]
@@ -40,8 +54,8 @@ impl Config {
         config
     }
 
-    /// The properties of the group member.
-    pub fn consumer(&self) -> ClientConfig {
+    /// The properties that every consumer has, for one whose queue takes about this many bytes.
+    fn fetching(&self, queue_bytes: u64) -> ClientConfig {
         let mut config = self.with_defaults(&[
             ("check.crcs", "true"),
             // The default of a second costs a factor of 13 on small records.
@@ -49,6 +63,48 @@ impl Config {
             // A resumed partition waits for the broker's long poll to end.
             ("fetch.wait.max.ms", "100"),
         ]);
+        // librdkafka counts only values against the queue's size, so the record count bounds its own few hundred
+        // bytes for each.
+        config.set("queued.max.messages.kbytes", (queue_bytes / 1000).to_string());
+        config.set("queued.min.messages", (queue_bytes / 256).to_string());
+        config.set("fetch.max.bytes", (queue_bytes / 4).to_string());
+        // It limits nothing in a consumer, but must not exceed the fetch size.
+        config.set("message.max.bytes", (queue_bytes / 4).min(1_000_000).to_string());
+
+        config.set("auto.offset.reset", "earliest").set("enable.partition.eof", "true");
+        config.set("enable.auto.commit", "false").set("enable.auto.offset.store", "false");
+        config
+    }
+
+    fn memory(&self) -> u64 {
+        self.settings.memory.min(1 << 30)
+    }
+
+    /// The properties of a reader of the retry topics.
+    pub fn reader(&self, reading: Reading) -> ClientConfig {
+        let mut config = self.fetching(self.memory() / 32);
+        // Every run of entries waits to be read back, so the user's tuning for the source doesn't apply.
+        config.set("fetch.min.bytes", "1").set("fetch.queue.backoff.ms", "1").set("fetch.error.backoff.ms", "100");
+        config.set("fetch.wait.max.ms", if reading == Reading::Tail { "100" } else { "2" });
+        // A follower would show an entry later than the leader, and a sweep asks for what the tail has seen.
+        config
+            .remove("client.rack")
+            .remove("group.protocol")
+            .remove("group.remote.assignor")
+            .remove("group.instance.id");
+        config.remove("max.poll.interval.ms");
+        if reading == Reading::Sweep {
+            config
+                .remove("fetch.message.max.bytes")
+                .set("max.partition.fetch.bytes", (2 * JOURNAL_BATCH_BYTES).to_string());
+        }
+        config
+    }
+
+    /// The properties of the group member.
+    pub fn consumer(&self) -> ClientConfig {
+        // The queue and the fetch that tops it up were measured to take about a quarter of the budget.
+        let mut config = self.fetching(self.memory() / 16);
         let is_classic = config.get("group.protocol").is_none_or(|protocol| !protocol.eq_ignore_ascii_case("consumer"));
         if is_classic && config.get("partition.assignment.strategy").is_none() {
             config.set("partition.assignment.strategy", "cooperative-sticky");
@@ -58,25 +114,12 @@ impl Config {
         if is_classic && config.get("session.timeout.ms").is_none() {
             config.set("session.timeout.ms", poll_interval.map_or(45_000, |millis| millis.min(45_000)).to_string());
         }
-
-        // The queue and the fetch that tops it up take about a quarter of the budget. librdkafka counts only values
-        // against the queue's size, so the record count bounds its own few hundred bytes for each.
-        let memory = self.settings.memory.min(1 << 30);
-        let fetch_bytes = memory / 64;
-        config.set("queued.max.messages.kbytes", (memory / 16 / 1000).to_string());
-        config.set("queued.min.messages", (memory / 4096).to_string());
-        config.set("fetch.max.bytes", fetch_bytes.to_string());
-        // It limits nothing in a consumer, but must not exceed the fetch size.
-        config.set("message.max.bytes", fetch_bytes.min(1_000_000).to_string());
-
-        config.set("group.id", &self.settings.group).set("auto.offset.reset", "earliest");
-        config.set("enable.auto.commit", "false").set("enable.auto.offset.store", "false");
-        config.set("enable.partition.eof", "true");
+        config.set("group.id", &self.settings.group);
         config
     }
 
     /// The properties of a producer whose batches stay under `batch_bytes`.
-    pub fn producer(&self, kind: WriteKind, batch_bytes: u64) -> ClientConfig {
+    pub fn producer(&self, purpose: Purpose, batch_bytes: u64) -> ClientConfig {
         let mut config = self.with_defaults(&[
             ("partitioner", "murmur2_random"),
             ("batch.size", &batch_bytes.to_string()),
@@ -93,12 +136,17 @@ impl Config {
             ("queue.buffering.max.kbytes", "2147483647"),
         ]);
         config.set("enable.idempotence", "true");
-        if kind == WriteKind::DeadLetter {
-            // A record may have fitted its source only by being compressed.
-            config.remove("compression.codec").set("compression.type", "zstd").set("message.max.bytes", "1000000000");
+        if purpose != Purpose::Outputs {
+            // A record may have fitted its source only by being compressed. A journal is read often, and lz4 is quick.
+            let codec = if purpose == Purpose::Journals { "lz4" } else { "zstd" };
+            config.remove("compression.codec").set("compression.type", codec).set("message.max.bytes", "1000000000");
         }
-        // The broker would create a dead-letter topic with its default retention.
-        if kind == WriteKind::DeadLetter || !self.settings.create_topics {
+        if purpose == Purpose::Journals {
+            config.remove("queue.buffering.max.ms").set("linger.ms", "1");
+            config.set("batch.size", batch_bytes.min(JOURNAL_BATCH_BYTES).to_string());
+        }
+        // The broker would create a retry or dead-letter topic with its default retention.
+        if purpose != Purpose::Outputs || !self.settings.create_topics {
             config.set("allow.auto.create.topics", "false");
         }
         config

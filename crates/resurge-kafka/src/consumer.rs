@@ -29,6 +29,13 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
+    /// `wake` is called when records arrive.
+    pub fn new(client: Client, events: Queue, topics: &[impl AsRef<str>], wake: Wake) -> Arc<Self> {
+        let topics = topics.iter().map(|name| CString::new(name.as_ref()).expect("a topic name has no NUL")).collect();
+        let records = Queue::new(&client).waking(wake);
+        Arc::new(Self { records, events, client, topics, is_closing: AtomicBool::new(false) })
+    }
+
     pub fn id(&self, topic: &CStr, partition: i32) -> Option<PartitionId> {
         Some(PartitionId { topic: self.topics.iter().position(|name| **name == *topic)?, partition })
     }
@@ -144,10 +151,7 @@ impl Consumer {
             check(sys::rd_kafka_poll_set_consumer(client.native_ptr()))?;
             Queue::from_raw(sys::rd_kafka_queue_get_consumer(client.native_ptr())).expect("it has a group")
         };
-        let topics = topics.iter().map(|name| CString::new(name.as_str()).expect("a topic name has no NUL")).collect();
-        let records = Queue::new(&client).waking(wake);
-        let shared = Shared { records, events, client, topics, is_closing: AtomicBool::new(false) };
-        Ok(Self { shared: Arc::new(shared), closed: None })
+        Ok(Self { shared: Shared::new(client, events, topics, wake), closed: None })
     }
 
     /// Reads the fetched records.

@@ -13,15 +13,17 @@ mod fetch;
 mod lookup;
 mod native;
 mod producer;
+mod reader;
 
 pub use admin::Admin;
-pub use config::Config;
+pub use config::{Config, Purpose};
 pub use consumer::{Consumer, GroupEvent, Rebalance, RebalanceKind};
 pub use embedded::EmbeddedBroker;
 pub use fetch::{Fetch, Fetcher};
 pub use lookup::Lookup;
 pub use native::Wake;
 pub use producer::Producer;
+pub use reader::Reader;
 
 /// A request to Kafka that failed.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -48,6 +50,10 @@ pub enum ErrorKind {
     Denied,
     /// The topic doesn't exist.
     UnknownTopic,
+    /// The topic takes no record of this size.
+    TooLarge,
+    /// The broker doesn't know the request.
+    Unsupported,
     /// Anything else.
     Other,
 }
@@ -68,6 +74,8 @@ impl Error {
                 ErrorKind::Denied
             }
             Code::UnknownTopic | Code::UnknownTopicOrPartition | Code::UnknownPartition => ErrorKind::UnknownTopic,
+            Code::MessageSizeTooLarge | Code::MessageBatchTooLarge => ErrorKind::TooLarge,
+            Code::UnsupportedFeature => ErrorKind::Unsupported,
             _ => ErrorKind::Other,
         };
         Self { kind, text }

@@ -1,4 +1,4 @@
-//! Owners for librdkafka's handles, queues, events and partition lists.
+//! Owners for librdkafka's handles, topics, queues, events and partition lists.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{self, NonNull};
@@ -97,6 +97,13 @@ impl Queue {
             .expect("librdkafka aborts when out of memory")
     }
 
+    /// Where a client outside a group reports.
+    pub fn main(client: &Client) -> Self {
+        // SAFETY: the client is live, and the queue handle is ours.
+        unsafe { Self::from_raw(sys::rd_kafka_queue_get_main(client.native_ptr())) }
+            .expect("every client has a main queue")
+    }
+
     pub fn ptr(&self) -> *mut sys::rd_kafka_queue_t {
         self.raw.as_ptr()
     }
@@ -130,6 +137,31 @@ impl Drop for Queue {
             }
             sys::rd_kafka_queue_destroy(self.ptr());
         }
+    }
+}
+
+/// A topic handle. Its owner must drop it before the client that it came from.
+pub(crate) struct Topic(NonNull<sys::rd_kafka_topic_t>);
+
+// SAFETY: librdkafka's topic handles may be used from any thread.
+unsafe impl Send for Topic {}
+
+impl Topic {
+    pub fn new(client: &Client, name: &CStr) -> Result<Self, Error> {
+        // SAFETY: the client and the name are live. The handle is ours.
+        let topic = unsafe { sys::rd_kafka_topic_new(client.native_ptr(), name.as_ptr(), ptr::null_mut()) };
+        NonNull::new(topic).map(Self).ok_or_else(|| Error::new(Code::RD_KAFKA_RESP_ERR_TOPIC_EXCEPTION, None))
+    }
+
+    pub fn ptr(&self) -> *mut sys::rd_kafka_topic_t {
+        self.0.as_ptr()
+    }
+}
+
+impl Drop for Topic {
+    fn drop(&mut self) {
+        // SAFETY: we own this reference to the topic.
+        unsafe { sys::rd_kafka_topic_destroy(self.ptr()) }
     }
 }
 

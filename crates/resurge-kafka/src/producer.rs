@@ -12,7 +12,7 @@ use rdkafka_sys::{self as sys, rd_kafka_vtype_t as Field, rd_kafka_vu_s__bindgen
 use resurge_core::record::{Header, Payload};
 
 use crate::Error;
-use crate::native::{self, Client, Queue, Wake, check, take_error};
+use crate::native::{self, Client, Queue, Topic, Wake, check, take_error};
 
 /// An idempotent producer. Dropping it abandons unconfirmed writes, and may block briefly.
 pub struct Producer {
@@ -23,25 +23,11 @@ pub struct Producer {
     unconfirmed: usize,
 }
 
-struct Topic(*mut sys::rd_kafka_topic_t);
-
-// SAFETY: librdkafka's topic handles may be used from any thread.
-unsafe impl Send for Topic {}
-
-impl Drop for Topic {
-    fn drop(&mut self) {
-        // SAFETY: we own this reference to the topic.
-        unsafe { sys::rd_kafka_topic_destroy(self.0) }
-    }
-}
-
 impl Producer {
     /// `wake` is called when confirmations arrive.
     pub fn new(config: &ClientConfig, wake: Wake) -> Result<Self, Error> {
         let client = native::client(config, RDKafkaType::RD_KAFKA_PRODUCER, sys::RD_KAFKA_EVENT_DR)?;
-        // SAFETY: the client is live, and the queue handle is ours.
-        let events = unsafe { Queue::from_raw(sys::rd_kafka_queue_get_main(client.native_ptr())) };
-        let events = events.expect("every client has a main queue").waking(wake);
+        let events = Queue::main(&client).waking(wake);
         Ok(Self { topics: HashMap::new(), events, client, unconfirmed: 0 })
     }
 
@@ -52,23 +38,19 @@ impl Producer {
 
     fn topic(&mut self, name: &Arc<str>) -> Result<*mut sys::rd_kafka_topic_t, Error> {
         if let Some(topic) = self.topics.get(name) {
-            return Ok(topic.0);
+            return Ok(topic.ptr());
         }
-        let invalid = || Error::new(Code::RD_KAFKA_RESP_ERR_TOPIC_EXCEPTION, None);
-        let text = CString::new(&**name).map_err(|_| invalid())?;
-        // SAFETY: the client and the name are live. The handle is ours.
-        let topic = unsafe { sys::rd_kafka_topic_new(self.client.native_ptr(), text.as_ptr(), ptr::null_mut()) };
-        if topic.is_null() {
-            return Err(invalid());
-        }
-        self.topics.insert(name.clone(), Topic(topic));
-        Ok(topic)
+        let text = CString::new(&**name).map_err(|_| Error::new(Code::RD_KAFKA_RESP_ERR_TOPIC_EXCEPTION, None))?;
+        let topic = Topic::new(&self.client, &text)?;
+        Ok(self.topics.entry(name.clone()).or_insert(topic).ptr())
     }
 
     /// Queues `payload`'s key and value with `headers`. Unless it fails here, [`Producer::poll`] reports `token`.
+    ///
+    /// Without a `partition`, the key picks one.
     pub fn send<'a>(
         &mut self,
-        topic: &Arc<str>,
+        (topic, partition): (&Arc<str>, Option<i32>),
         payload: &Payload,
         headers: impl Iterator<Item = Header<'a>>,
         token: usize,
@@ -94,6 +76,7 @@ impl Producer {
             }
             let fields = [
                 (Field::RD_KAFKA_VTYPE_RKT, Value { rkt: topic }),
+                (Field::RD_KAFKA_VTYPE_PARTITION, Value { i32_: partition.unwrap_or(-1) }),
                 (Field::RD_KAFKA_VTYPE_KEY, memory(payload.key())),
                 (Field::RD_KAFKA_VTYPE_VALUE, memory(payload.value())),
                 (Field::RD_KAFKA_VTYPE_HEADERS, Value { headers: list }),

@@ -4,8 +4,9 @@ use std::fmt;
 use std::time::Duration;
 
 use resurge_core::engine::{Commit, PartitionId, Status};
+use resurge_core::journal::Entry;
 use resurge_core::progress::{ProgressMap, Standing};
-use resurge_core::record::Payload;
+use resurge_core::record::{Fetched, Payload};
 use resurge_core::time::{Human, Time};
 use resurge_core::verdict::{Reason, Verdict};
 
@@ -38,6 +39,10 @@ pub enum Ending {
         /// The wait that the handler asked for.
         after: Option<Duration>,
     },
+    /// Its batch failed as a whole.
+    FailedTogether,
+    /// The process that had it died.
+    Died,
     /// It was cancelled.
     Cancelled,
 }
@@ -65,6 +70,12 @@ pub enum Event {
     Skipped(Position, Reason),
     /// The broker stored a commit.
     Committed(PartitionId, Commit),
+    /// The broker stored this record in a partition's journal.
+    Appended(PartitionId, Fetched),
+    /// The broker deleted a journal's records before this position.
+    Trimmed(PartitionId, i64),
+    /// A member's guard for this topic opened, or with `false`, closed or lapsed.
+    Guarded(MemberId, usize, bool),
     /// A member's status, and the bytes that it was measured to hold.
     Observed(MemberId, Box<Status>, u64),
     /// A member lost its partitions, or was evicted.
@@ -114,9 +125,27 @@ fn describe_commit(f: &mut fmt::Formatter<'_>, commit: &Commit) -> fmt::Result {
             None => write!(f, " {}", hole.offset),
             Some((history, Standing::Due(_))) => write!(f, " {}(attempts {})", hole.offset, history.attempts),
             Some((_, Standing::GivenUp { reason, .. })) => write!(f, " {}({reason})", hole.offset),
+            Some((_, Standing::Named { is_alone })) => {
+                write!(f, " {}({})", hole.offset, if is_alone { "alone" } else { "named" })
+            }
         }?;
     }
     if map.holes.len() > 12 { write!(f, " and {} more", map.holes.len() - 12) } else { Ok(()) }
+}
+
+fn describe_entry(f: &mut fmt::Formatter<'_>, record: &Fetched) -> fmt::Result {
+    let stamp = match Entry::decode(&record.payload, Time::MAX) {
+        Ok(Entry::Parked(stamp, parked)) => {
+            write!(f, "offset {} is parked", parked.offset)?;
+            parked.failed.iter().try_for_each(|(history, _)| write!(f, " with {} attempts", history.attempts))?;
+            parked.replaces.iter().try_for_each(|position| write!(f, ", replacing #{position}"))?;
+            stamp
+        }
+        Ok(Entry::Done(stamp, position)) => write!(f, "#{position} is done").map(|()| stamp)?,
+        Ok(Entry::Claim { .. }) => return f.write_str("a claim"),
+        Err(_) => return f.write_str("no entry"),
+    };
+    write!(f, " (entry {} under claim #{})", stamp.sequence, stamp.claim)
 }
 
 impl fmt::Display for Event {
@@ -138,6 +167,8 @@ impl fmt::Display for Event {
                     Ending::Failed { verdict, after: Some(wait), .. } => {
                         write!(f, "fails as {verdict}, asking for {}", Human(*wait))
                     }
+                    Ending::FailedTogether => write!(f, "fails along with its batch"),
+                    Ending::Died => write!(f, "ends in the handler's death"),
                     Ending::Cancelled => write!(f, "is cancelled"),
                 }
             }
@@ -150,6 +181,13 @@ impl fmt::Display for Event {
                 write!(f, "the broker commits {} at ", Named(*partition))?;
                 describe_commit(f, commit)
             }
+            Self::Appended(partition, record) => {
+                write!(f, "{}'s journal stores #{}: ", Named(*partition), record.offset)?;
+                describe_entry(f, record)
+            }
+            Self::Trimmed(partition, before) => write!(f, "{}'s journal is trimmed up to #{before}", Named(*partition)),
+            Self::Guarded(member, topic, true) => write!(f, "m{member}'s guard for t{topic} opens"),
+            Self::Guarded(member, topic, false) => write!(f, "m{member}'s guard for t{topic} closes"),
             Self::Observed(member, status, bytes) => {
                 write!(f, "m{member} holds {bytes} bytes")?;
                 let mut problems = status.partitions.iter().filter_map(|it| Some((it, it.problem.as_ref()?)));
@@ -179,6 +217,10 @@ impl Event {
             | Self::Emitted(position, _)
             | Self::DeadLettered(position, ..)
             | Self::Skipped(position, _) => Some(position),
+            Self::Appended(partition, ref record) => match Entry::decode(&record.payload, Time::MAX) {
+                Ok(Entry::Parked(_, parked)) => Some(Position { partition, offset: parked.offset }),
+                _ => None,
+            },
             _ => None,
         }
     }

@@ -59,6 +59,7 @@ impl Run {
             session_timeout: long,
             rebalance_timeout: long,
             fetch_records: 100,
+            trims_straggle: false,
         };
         let mut world = World::new(Broker::new(&[2], Protocol::Incremental), timing, ByValue::default(), 0);
         let plan = Arc::new(Plan::new(settings).unwrap());

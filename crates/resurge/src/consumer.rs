@@ -10,9 +10,12 @@ use tokio::sync::mpsc;
 
 use crate::runtime::{self, Event, Hooks};
 use crate::{
-    BoxError, Config, DeadLettered, Decode, Emit, Error, Handle, Handler, Ordering, Policy, Record, Recovered, Retry,
-    Retrying, Secret, Settings, Start,
+    BoxError, Config, DeadLettered, Decode, Emit, Error, Handle, Handler, Ordering, Outage, Policy, Record, Recovered,
+    Retry, Retrying, Secret, Settings, Start,
 };
+
+/// The size of a batch handler's batches, unless `handler.batch` is set.
+const BATCH_DEFAULT: usize = 100;
 
 /// A member of a consumer group, with a handler for each of its topics.
 #[must_use = "a consumer does nothing until it is run"]
@@ -69,7 +72,7 @@ impl Consumer {
         self.topic_handler(topic, Handler::new(handle))
     }
 
-    /// Reads `topic` with a handler of any kind, such as [`Handler::blocking`] or [`Handler::decoding`].
+    /// Reads `topic` with a handler of any kind, such as [`Handler::batch`], [`Handler::blocking`] or [`Handler::decoding`].
     pub fn topic_handler(mut self, topic: impl Into<String>, handler: Handler) -> Self {
         let topic = topic.into();
         if !self.config.settings.topics.contains(&topic) {
@@ -141,6 +144,17 @@ impl Consumer {
         self
     }
 
+    /// Calls `hook` whenever an outage begins or ends.
+    pub fn on_outage(mut self, hook: impl Fn(&Outage) + Send + Sync + 'static) -> Self {
+        self.hooks.outage.push(Box::new(hook));
+        self
+    }
+
+    /// Takes no new records, and makes `run` return once none waits.
+    pub fn drain(self) -> Self {
+        self.settings(|settings| settings.drain = true)
+    }
+
     /// A handle with which to watch this consumer and stop it.
     pub fn handle(&self) -> Handle {
         self.handle.clone()
@@ -166,7 +180,7 @@ impl Consumer {
         }
         // Added last, so that the file's rules keep their numbers in errors. The plan tries these first.
         config.settings.rule.extend(policy.rules.iter().cloned());
-        let plan = config.plan()?;
+        let mut plan = config.plan()?;
         let handler = |(index, topic): (usize, &String)| {
             let (message, help) =
                 (format!("{topic} has no handler"), format!("add .topic({topic:?}, handler), or remove it"));
@@ -175,7 +189,14 @@ impl Consumer {
                 .cloned()
                 .ok_or_else(|| config.explain(&Problem::new(&["topics"], &index.to_string(), message, help)))
         };
-        let handlers = config.settings.topics.iter().enumerate().map(handler).collect::<Result<_, _>>()?;
+        let handlers = config.settings.topics.iter().enumerate().map(handler).collect::<Result<Vec<Handler>, _>>()?;
+        for (topic, handler) in plan.topics.iter_mut().zip(&handlers) {
+            topic.batch = if handler.takes_batches() {
+                topic.handler.batch.map_or(BATCH_DEFAULT, |size| size as usize)
+            } else {
+                1
+            };
+        }
         Ok(runtime::Setup { config, plan: Arc::new(plan), handlers, policy, hooks, handle, events })
     }
 }

@@ -24,15 +24,18 @@ pub use config::{Config, ConfigError};
 pub use consumer::Consumer;
 pub use error::Error;
 pub use handle::Handle;
-pub use handler::{Emit, Handler};
+pub use handler::{Answers, Emit, Handler};
 pub use record::{Decode, Json, Raw, Record};
-pub use resurge_core::engine::{DeadLettered, Delayed, Incident, PartitionStatus, Recovered, Retrying, Status};
+pub use resurge_core::engine::{
+    DeadLettered, Delayed, GuardStatus, Incident, PartitionStatus, Recovered, Retrying, Status,
+};
 pub use resurge_core::record::{Delivery, Header};
 pub use resurge_core::secrets::{Secret, Secrets};
-pub use resurge_core::settings::{self, GiveUp, Ordering, Retry, Rule, Settings, Start};
+pub use resurge_core::settings::{self, GiveUp, Layout, Ordering, Retry, Rule, Settings, Start};
 pub use resurge_core::verdict::{Failure, Output, Reason, Verdict};
-pub use resurge_core::{plan, policy, time, wire};
+pub use resurge_core::{plan, policy, time, topics, wire};
 pub use resurge_kafka::EmbeddedBroker;
+pub use runtime::Outage;
 
 /// Compiles the manual's examples.
 #[cfg(all(doctest, feature = "testing"))]

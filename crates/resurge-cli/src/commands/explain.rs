@@ -3,32 +3,37 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
-use resurge::plan::TopicPlan;
+use resurge::plan::{LIMIT_WINDOW, OUTAGE_KEYS, TopicPlan};
 use resurge::policy::{History, INVALID_ERRORS, Ladder, ResolvedRule, Step};
 use resurge::time::{Human, Time};
 use resurge::{GiveUp, Verdict};
 use serde::Serialize;
 
-use crate::options::{FileOption, Overrides};
-
-#[derive(clap::Args)]
-pub struct Arguments {
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-    #[command(flatten)]
-    overrides: Overrides,
-}
+use crate::options::{FileOption, Reporting};
 
 #[derive(Serialize)]
 struct Report {
     topics: Vec<Topic>,
+    outage: Outage,
+}
+
+#[derive(Serialize)]
+struct Outage {
+    keys: usize,
+    probe_ms: u64,
+    limit_ms: Option<u64>,
 }
 
 #[derive(Serialize)]
 struct Topic {
     topic: String,
     timeout_ms: u64,
+    batch: usize,
+    /// `None` under `layout = "none"`.
+    retry_topic: Option<String>,
+    park_after_ms: Option<u64>,
+    /// The most dead letters among the last 1,000 records.
+    dead_letter_limit: Option<usize>,
     verdicts: Vec<Timeline>,
     rules: Vec<Rule>,
 }
@@ -58,9 +63,11 @@ struct Wait {
     max_ms: u64,
     /// `None` is until the deadline.
     times: Option<u32>,
+    /// `sometimes` is where the jitter decides.
+    parked: &'static str,
 }
 
-pub fn run(file: &FileOption, arguments: Arguments) -> anyhow::Result<()> {
+pub fn run(file: &FileOption, arguments: Reporting) -> anyhow::Result<()> {
     let config = arguments.overrides.load(file)?;
     let plan = config.plan()?;
     for topic in &plan.topics {
@@ -69,7 +76,15 @@ pub fn run(file: &FileOption, arguments: Arguments) -> anyhow::Result<()> {
     if plan.topics.iter().any(|topic| topic.handler.url.is_none() && topic.handler.command.is_none()) {
         tracing::warn!("a topic has no handler.url or handler.command, which `resurge run` needs");
     }
-    let report = Report { topics: plan.topics.iter().map(describe).collect() };
+    let report = {
+        let (probe, limit) = (plan.settings.outage.probe, plan.settings.outage.limit);
+        let outage = Outage {
+            keys: OUTAGE_KEYS,
+            probe_ms: probe.as_millis() as u64,
+            limit_ms: limit.map(|it| it.as_millis() as u64),
+        };
+        Report { topics: plan.topics.iter().map(describe).collect(), outage }
+    };
     let mut out = io::stdout().lock();
     if arguments.json {
         return Ok(writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?);
@@ -77,12 +92,15 @@ pub fn run(file: &FileOption, arguments: Arguments) -> anyhow::Result<()> {
     for topic in &report.topics {
         print(&mut out, topic)?;
     }
+    print_outage(&mut out, &report.outage)?;
     writeln!(out, "Unless a rule says otherwise, these errors are invalid:")?;
     Ok(INVALID_ERRORS.chunks(4).try_for_each(|names| writeln!(out, "  {}", names.join(", ")))?)
 }
 
-fn describe(topic: &TopicPlan) -> Topic {
-    let rule = |ResolvedRule { written, ladder }: &ResolvedRule| {
+fn describe<'a>(topic: &'a TopicPlan) -> Topic {
+    let park_after = topic.journal.as_ref().map(|journal| journal.park_after);
+    let timeline = |ladder, verdict| timeline(ladder, verdict, park_after.unwrap_or(Duration::MAX));
+    let rule = |ResolvedRule { written, ladder }: &'a ResolvedRule| {
         let failing = [Verdict::Transient, Verdict::Retry, Verdict::Unavailable, Verdict::Invalid];
         let verdicts = if written.verdict.is_some() { written.verdict.as_slice() } else { &failing };
         let verdicts = verdicts.iter().map(|&verdict| timeline(ladder, verdict)).collect();
@@ -91,19 +109,24 @@ fn describe(topic: &TopicPlan) -> Topic {
     Topic {
         topic: topic.name.to_string(),
         timeout_ms: topic.timeout.as_millis() as u64,
+        batch: topic.batch,
+        retry_topic: topic.journal.as_ref().map(|journal| journal.topic.to_string()),
+        park_after_ms: park_after.map(|wait| wait.as_millis() as u64),
+        dead_letter_limit: topic.dead_letter_limit,
         verdicts: Verdict::ALL.map(|verdict| timeline(&topic.policy.ladder, verdict)).into(),
         rules: topic.policy.rules.iter().map(rule).collect(),
     }
 }
 
-fn timeline(ladder: &Ladder, verdict: Verdict) -> Timeline {
+fn timeline(ladder: &Ladder, verdict: Verdict, park_after: Duration) -> Timeline {
     let has_deadline = matches!(verdict, Verdict::Unavailable | Verdict::Later);
     let (mut shortest, mut longest) = (History::new(Time::default()), History::new(Time::default()));
     let (mut waits, mut calls, mut now) = (Vec::<Wait>::new(), 1, Time::default());
     while let Step::Wait(min) = ladder.step(verdict, None, &mut shortest, now, 1.0)
         && let Step::Wait(max) = ladder.step(verdict, None, &mut longest, now, 0.0)
     {
-        let wait = Wait { min_ms: min.as_millis() as u64, max_ms: max.as_millis() as u64, times: Some(1) };
+        let parked = ["never", "sometimes", "always"][usize::from(min > park_after) + usize::from(max > park_after)];
+        let wait = Wait { min_ms: min.as_millis() as u64, max_ms: max.as_millis() as u64, times: Some(1), parked };
         match waits.last_mut() {
             Some(last) if (last.min_ms, last.max_ms) == (wait.min_ms, wait.max_ms) => {
                 last.times = last.times.map(|n| n + 1)
@@ -138,7 +161,24 @@ fn range(min_ms: u64, max_ms: u64) -> String {
 }
 
 fn print(out: &mut impl Write, topic: &Topic) -> io::Result<()> {
-    writeln!(out, "{}: a call that takes over {} is a retry\n", topic.topic, human(topic.timeout_ms))?;
+    writeln!(out, "{}: a call that takes over {} is a retry", topic.topic, human(topic.timeout_ms))?;
+    match topic.retry_topic.as_ref().zip(topic.park_after_ms) {
+        Some((name, wait)) => {
+            writeln!(out, "  a wait over {} is parked in {name}, along with its key's later records", human(wait))?
+        }
+        None => writeln!(out, "  every wait is in memory, and holds the committed offset back")?,
+    }
+    if topic.batch > 1 {
+        writeln!(
+            out,
+            "  a batch of up to {} that fails as a whole is split until the record at fault stands alone",
+            topic.batch
+        )?;
+    }
+    if let Some(limit) = topic.dead_letter_limit {
+        writeln!(out, "  it pauses rather than dead-letter more than {limit} of its last {LIMIT_WINDOW} records")?;
+    }
+    writeln!(out)?;
     topic.verdicts.iter().try_for_each(|timeline| print_timeline(out, timeline))?;
     for (rule, number) in topic.rules.iter().zip(1..) {
         let status = Some(format!("status is in {:?}", rule.status)).filter(|_| !rule.status.is_empty());
@@ -148,6 +188,21 @@ fn print(out: &mut impl Write, topic: &Topic) -> io::Result<()> {
         rule.verdicts.iter().try_for_each(|timeline| print_timeline(out, timeline))?;
     }
     writeln!(out)
+}
+
+fn print_outage(out: &mut impl Write, Outage { keys, probe_ms, limit_ms }: &Outage) -> io::Result<()> {
+    writeln!(out, "When {keys} keys of a topic fail and none succeeds, it is an outage:")?;
+    writeln!(
+        out,
+        "  their attempts are given back, deadlines stand still, and one call runs every {}",
+        human(*probe_ms)
+    )?;
+    match limit_ms {
+        Some(limit) => {
+            writeln!(out, "  until a call succeeds; after {}, attempts and deadlines run again\n", human(*limit))
+        }
+        None => writeln!(out, "  until a call succeeds, however long that takes\n"),
+    }
 }
 
 fn print_timeline(out: &mut impl Write, timeline: &Timeline) -> io::Result<()> {
@@ -182,7 +237,12 @@ fn print_timeline(out: &mut impl Write, timeline: &Timeline) -> io::Result<()> {
         };
         let when =
             if wait.max_ms == 0 { "at once".to_owned() } else { format!("after {}", range(wait.min_ms, wait.max_ms)) };
-        writeln!(out, "{:17}{calls:<14}{when}", "")?;
+        let place = match wait.parked {
+            "always" => ", parked",
+            "sometimes" => ", parked if long",
+            _ => "",
+        };
+        writeln!(out, "{:17}{calls:<14}{when}{place}", "")?;
         call += wait.times.unwrap_or(0);
     }
     Ok(())

@@ -4,3 +4,4 @@ pub mod demo;
 pub mod explain;
 pub mod init;
 pub mod run;
+pub mod topics;

@@ -5,8 +5,18 @@ use resurge::Consumer;
 use crate::handlers::Handlers;
 use crate::options::{FileOption, Overrides};
 
-pub async fn run(file: &FileOption, overrides: Overrides) -> anyhow::Result<()> {
-    let config = overrides.load(file)?;
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Take no new records, and end when none waits
+    #[arg(long)]
+    drain: bool,
+    #[command(flatten)]
+    overrides: Overrides,
+}
+
+pub async fn run(file: &FileOption, Arguments { drain, overrides }: Arguments) -> anyhow::Result<()> {
+    let mut config = overrides.load(file)?;
+    config.settings.drain = drain;
     let plan = config.plan()?;
     let mut handlers = Handlers::default();
     let mut consumer = Consumer::from_config(config.clone());

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use resurge::plan::{Plan, TopicPlan};
 use resurge::settings::{self, Problem};
-use resurge::{Failure, Handler, Output, Record, Secret};
+use resurge::{Failure, Handler, Raw, Secret};
 
 use command::Child;
 use http::Endpoint;
@@ -43,6 +43,7 @@ impl Fault {
             "ca_file" => handler.ca_file.is_some(),
             "cert_file" => handler.cert_file.is_some(),
             "key_file" => handler.key_file.is_some(),
+            "batch" => handler.batch.is_some(),
             "schema" => handler.schema.is_some(),
             _ => false,
         };
@@ -58,6 +59,10 @@ pub fn check(plan: &Plan, topic: &TopicPlan) -> Result<(), Problem> {
 }
 
 fn prepare(topic: &TopicPlan) -> Result<(Option<Schema>, Option<Endpoint>), Fault> {
+    if topic.batch > 1 && topic.handler.command.is_some() {
+        let help = "write batch = 1: the child gets up to `concurrency` lines before it must answer any";
+        return Err(Fault::new("batch", "a command handler takes one record a line", help));
+    }
     let schema = topic.handler.schema.as_deref().map(Schema::read).transpose()?;
     Ok((schema, topic.handler.url.as_ref().map(|url| Endpoint::new(url, topic)).transpose()?))
 }
@@ -70,7 +75,10 @@ impl Handlers {
     fn build(&mut self, plan: &Plan, topic: &TopicPlan) -> Result<Handler, Fault> {
         let (schema, endpoint) = prepare(topic)?;
         if let Some(endpoint) = endpoint.map(Arc::new) {
-            return Ok(checking(schema, move |record| endpoint.clone().call(record)));
+            return Ok(match topic.batch {
+                1 => Handler::decoding(checker(schema), move |record| endpoint.clone().call(record)),
+                _ => Handler::batch_decoding(checker(schema), move |records| endpoint.clone().call_batch(records)),
+            });
         }
         let help =
             r#"write url = "http://127.0.0.1:8080/orders" or command = ["python3", "handler.py"] under [handler]"#;
@@ -80,7 +88,7 @@ impl Handlers {
             self.children.push((key.clone(), Child::start(&key.0, topic.timeout, &plan.secrets)?));
         }
         let caller = self.children.iter().find(|(started, _)| *started == key).expect("it was started").1.caller();
-        Ok(checking(schema, move |record| caller.clone().call(record)).keeping_own_time())
+        Ok(Handler::decoding(checker(schema), move |record| caller.clone().call(record)).keeping_own_time())
     }
 
     /// Ends the children.
@@ -92,14 +100,7 @@ impl Handlers {
     }
 }
 
-/// A handler that makes `call` for each record that passes the schema.
-fn checking<F>(schema: Option<Schema>, call: impl Fn(Record) -> F + Send + Sync + 'static) -> Handler
-where
-    F: Future<Output = Result<Vec<Output>, Failure>> + Send + 'static,
-{
-    let check = move |value: Option<&[u8]>| match (&schema, value) {
-        (Some(schema), Some(value)) => schema.check(value).map(|()| resurge::Raw),
-        _ => Ok(resurge::Raw),
-    };
-    Handler::decoding(check, call)
+/// A decoder that only applies the schema, if there is one.
+fn checker(schema: Option<Schema>) -> impl Fn(Option<&[u8]>) -> Result<Raw, Failure> {
+    move |value| schema.as_ref().zip(value).map_or(Ok(()), |(schema, value)| schema.check(value)).map(|()| Raw)
 }

@@ -74,7 +74,7 @@ fn offsets_lost_to_retention_are_reported_and_nothing_else_is_skipped() {
 
 #[test]
 fn foreign_or_moved_metadata_means_a_replay_from_the_offset() {
-    let moved = resurge_core::progress::ProgressMap { topic: 0, began: 0, holes: Vec::new(), end: 9 };
+    let moved = resurge_core::progress::ProgressMap { end: 9, ..Default::default() };
     for metadata in
         ["spring was here".to_owned(), "resurge1:AAAA".to_owned(), moved.encode(resurge::time::Time::default())]
     {

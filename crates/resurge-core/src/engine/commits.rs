@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::partition::Leaving;
 use super::{Action, Commit, CommitError, CommitErrorKind, Engine, Notice, Ownership, PartitionId};
-use crate::progress::{self, capacity_bits};
+use crate::progress;
 use crate::time::Time;
 
 /// A crash repeats the calls of about this long. Each commit costs the broker a record per busy partition.
@@ -28,8 +28,9 @@ pub(super) struct Commits {
     /// Whether something waits for the next commit, which then needn't wait for the tick.
     is_urgent: bool,
     retry_at: Time,
-    map_length: usize,
-    pub map_bits: usize,
+    pub map_length: usize,
+    /// How many have been sent.
+    count: u64,
 }
 
 struct InFlight {
@@ -48,7 +49,7 @@ impl Default for Commits {
             is_urgent: false,
             retry_at: Time::default(),
             map_length: progress::LENGTH_MAX,
-            map_bits: capacity_bits(progress::LENGTH_MAX),
+            count: 0,
         }
     }
 }
@@ -56,6 +57,22 @@ impl Default for Commits {
 impl Commits {
     pub fn hurry(&mut self) {
         self.is_urgent = true;
+    }
+
+    /// The number that the next commit will have.
+    pub fn next_number(&self) -> u64 {
+        self.count + 1
+    }
+
+    /// If a tick is due, gives whether it is one that commits idle partitions too.
+    pub fn tick(&mut self, now: Time) -> Option<bool> {
+        (now >= self.tick_at).then_some(())?;
+        (self.tick_at, self.is_due) = (now + INTERVAL, !self.is_in_flight());
+        let is_refresh = now >= self.refresh_at;
+        if is_refresh {
+            self.refresh_at = now + REFRESH_INTERVAL;
+        }
+        Some(is_refresh)
     }
 
     pub fn is_in_flight(&self) -> bool {
@@ -79,27 +96,6 @@ impl Engine {
         self.commits.hurry();
     }
 
-    /// What is looked at only every [`INTERVAL`].
-    pub(super) fn tick(&mut self) {
-        if self.now < self.commits.tick_at {
-            return;
-        }
-        (self.commits.tick_at, self.commits.is_due) = (self.now + INTERVAL, !self.commits.is_in_flight());
-        let is_refresh = self.now >= self.commits.refresh_at;
-        if is_refresh {
-            self.commits.refresh_at = self.now + REFRESH_INTERVAL;
-        }
-        for partition in self.partitions.iter_mut() {
-            partition.is_dirty |= is_refresh && partition.leaving.is_none();
-            partition.resume_if_due(self.now, &self.memory, &mut self.actions);
-            // It may have stopped for memory that other partitions have given back since.
-            if partition.write_cost + partition.failure_cost > 0 && !partition.backlog.is_empty() {
-                partition.schedule(&mut self.runnable);
-            }
-            partition.shrink();
-        }
-    }
-
     pub(super) fn drive_commits(&mut self) {
         let is_urgent = self.commits.is_urgent && self.now >= self.commits.retry_at;
         if (self.commits.is_due || is_urgent) && !self.commits.is_in_flight() {
@@ -110,9 +106,10 @@ impl Engine {
 
     fn send_commit(&mut self) {
         let (mut offsets, mut commits, mut notices) = (Vec::new(), Vec::new(), Vec::new());
-        for partition in self.partitions.iter_mut().filter(|it| it.is_dirty && it.leaving != Some(Leaving::Lost)) {
+        for partition in self.partitions.iter_mut().filter(|partition| partition.needs_commit()) {
             partition.is_dirty = false;
-            let Some(mut map) = partition.progress() else { continue };
+            let Some(mut map) = partition.progress(self.guards[partition.id.topic].last_success) else { continue };
+            partition.journal.commit_sent();
             let is_truncated = map.fit(self.commits.map_length, self.now);
             if is_truncated && !partition.is_truncated {
                 notices.push(Notice::MapTruncated(partition.source.clone(), map.end));
@@ -123,6 +120,7 @@ impl Engine {
         }
         notices.into_iter().for_each(|notice| self.notify(notice));
         if !commits.is_empty() {
+            self.commits.count += 1;
             self.commits.in_flight = Some(InFlight { offsets, confirms: true });
             self.actions.push_back(Action::Commit(commits));
         }
@@ -135,9 +133,12 @@ impl Engine {
         let (mut news, mut is_fenced) = (None, false);
         for (ownership, offset) in offsets {
             let Some(partition) = self.partitions.owned(ownership) else { continue };
+            partition.journal.commit_ended(!failures.contains_key(&partition.id));
             let Some(&error) = failures.get(&partition.id) else {
                 (partition.committed, partition.commit_error) = (Some(offset), None);
+                partition.committed_by = self.commits.count;
                 partition.is_confirmed |= confirms;
+                partition.journal.has_work |= partition.journal.wants_claim();
                 partition.schedule(&mut self.runnable);
                 continue;
             };
@@ -154,10 +155,11 @@ impl Engine {
         if !failed.is_empty() {
             self.counters.commit_failures += 1;
             self.commits.retry_at = self.now + RETRY_DELAY;
+            self.commits.is_urgent |= self.isolation.is_active();
         }
         if failures.values().any(|error| error.kind == CommitErrorKind::TooLarge) {
             self.commits.map_length = (self.commits.map_length / 2).max(MAP_LENGTH_MIN);
-            self.commits.map_bits = capacity_bits(self.commits.map_length);
+            self.partitions.iter_mut().for_each(|partition| partition.set_map_length(self.commits.map_length));
         }
         if let Some(error) = news {
             self.notify(Notice::CommitFailed(error));

@@ -14,7 +14,15 @@ const REFETCH_DELAY: Duration = Duration::from_secs(1);
 impl Engine {
     /// Whether to take more fetched records now. Leaving them with the client is the ordinary back-pressure.
     pub fn wants_records(&self) -> bool {
-        self.running < self.plan.settings.concurrency && !self.memory.writes_lag() && self.stopping.is_none()
+        let has_room = self.running + self.isolation.waiting() < self.plan.settings.concurrency;
+        has_room && !self.memory.writes_lag() && self.stopping.is_none() && self.intake_waits_until().is_none()
+    }
+
+    /// While a partition waits a moment for its journal, records taken would only pile up until it was paused.
+    pub(super) fn intake_waits_until(&self) -> Option<Time> {
+        let (ownership, until) =
+            self.making_room.filter(|&(_, until)| until > self.now && self.memory.is_well_stocked())?;
+        self.partitions.get(ownership)?.journal.is_making_room().then_some(until)
     }
 
     /// Takes records of one partition, in the order fetched. `log_start` is its first offset, or -1 if unknown.
@@ -23,7 +31,7 @@ impl Engine {
         while let Some(first) = records.peek() {
             let Some(partition) = self.read_up_to(id, first.offset, log_start) else { return };
             let ownership = partition.ownership;
-            let partition = self.partitions.owned(ownership).expect("it was just read");
+            let partition = self.partitions.expect(ownership);
             let mut next_offset = first.offset;
             // A step back, or a gap that retention may have made, goes through `read_up_to` again.
             let follows = |next, offset| offset == next || (offset > next && next >= log_start);
@@ -38,14 +46,17 @@ impl Engine {
                 next_offset = record.offset + 1;
                 partition.backlog.push_back(record);
             }
-            partition.next_offset = Some(next_offset);
+            (partition.next_offset, partition.is_at_end) = (Some(next_offset), false);
             partition.schedule(&mut self.runnable);
         }
     }
 
     /// The fetch has reached the partition's end, which lies past any trailing transaction marker.
     pub fn handle_end_reached(&mut self, id: PartitionId, log_start: i64, end: i64) {
-        self.read_up_to(id, end, log_start);
+        let Some(&mut Partition { ownership, .. }) = self.read_up_to(id, end, log_start) else { return };
+        let partition = self.partitions.expect(ownership);
+        partition.is_at_end = true;
+        partition.schedule(&mut self.runnable);
     }
 
     /// Where each partition that is being fetched goes on.

@@ -42,6 +42,8 @@ pub struct Call {
     pub topic: usize,
     /// What the handler gets.
     pub delivery: Delivery,
+    /// The other records of a batch, all of the same partition.
+    pub rest: Vec<Delivery>,
 }
 
 /// Names a write until it ends.
@@ -85,8 +87,49 @@ impl Write {
 pub struct WriteError {
     /// The broker's or the client's words.
     pub text: String,
-    /// Whether the topic doesn't exist.
-    pub topic_is_missing: bool,
+    /// What it means for us.
+    pub kind: WriteErrorKind,
+}
+
+/// What a failed write means for us.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WriteErrorKind {
+    /// The topic or the partition doesn't exist.
+    Missing,
+    /// The topic takes no record of this size.
+    TooLarge,
+    /// Anything else.
+    Other,
+}
+
+/// Names an append, should it fail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AppendId(pub u64);
+
+/// An entry to add to a journal, stamped with the time of writing.
+#[derive(Clone, Debug)]
+pub struct Append {
+    /// What to report a failure under.
+    pub id: AppendId,
+    /// Its key and value. [`Append::headers`] gives its headers.
+    pub payload: Payload,
+    pub(super) entry: Vec<u8>,
+}
+
+impl Append {
+    /// The headers to write, in order.
+    pub fn headers(&self) -> impl Iterator<Item = Header<'_>> {
+        self.payload.headers().chain([Header { name: crate::journal::HEADER.as_bytes(), value: Some(&self.entry) }])
+    }
+}
+
+/// A journal partition is read in two places at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reading {
+    /// From its first record on, and then as it grows.
+    Tail,
+    /// Where the records lie that are about to fall due.
+    Sweep,
 }
 
 /// An offset and its metadata.
@@ -148,6 +191,14 @@ pub enum Action {
     Resume(PartitionId, Option<i64>),
     /// Send [`super::Engine::write`] of this id, and report exactly one result.
     Write(WriteId),
+    /// Add these to the partition's journal, in this order, and report each that fails.
+    Append(PartitionId, Vec<Append>),
+    /// Read the partition's journal from this position, or from its first record for `None`. Drop what was prefetched.
+    Read(Reading, PartitionId, Option<i64>),
+    /// Stop reading the partition's journal.
+    StopReading(Reading, PartitionId),
+    /// Delete the entries before this position from the partition's journal. A failure is only a warning.
+    Trim(PartitionId, i64),
     /// Commit these, and report the result. Only one commit is under way at a time.
     Commit(Vec<(PartitionId, Commit)>),
     /// Cancel the calls of this ownership, and report each as cancelled.
@@ -156,7 +207,7 @@ pub enum Action {
     Release,
     /// Leave the group and join it again, so that everything is assigned anew.
     Rejoin,
-    /// Create the dead-letter topics that are missing.
+    /// Create the retry and dead-letter topics that are missing, and the partitions that retry topics lack.
     CreateTopics,
     /// Tell the user.
     Notice(Box<Notice>),
@@ -171,6 +222,10 @@ pub enum StopCause {
     Requested,
     /// This failure's verdict, or its `give_up`, is `stop`.
     Failure(Box<Incident>),
+    /// It was to drain, and nothing waits in the partitions that it owns: these many, of all.
+    Drained(usize, usize),
+    /// A retry topic can't be used, or records wait in another. This says so, and what to do.
+    Journal(String),
 }
 
 /// A failed call.
@@ -193,6 +248,8 @@ pub struct Retrying {
     pub verdict: Verdict,
     /// The wait before the next call; zero for an immediate retry.
     pub wait: Duration,
+    /// Whether it is to wait in the retry topic.
+    pub is_parked: bool,
 }
 
 /// A record's dead letter was confirmed.
@@ -230,6 +287,22 @@ pub enum Notice {
     Skipped(Incident, Reason),
     /// A record is held, as `give_up = "hold"` asks.
     Held(Incident, Reason),
+    /// This topic's guard has opened, with this latest failure.
+    OutageBegan(Arc<str>, Arc<Failure>),
+    /// A call for this topic has succeeded, after an outage of this long.
+    OutageEnded(Arc<str>, Duration),
+    /// This topic's outage has outlasted `outage.limit`.
+    OutageLapsed(Arc<str>),
+    /// This record's dead letter would exceed `dead_letter.limit`, so its topic is paused.
+    LimitReached(Incident),
+    /// This record was in flight at a death, and is about to run alone.
+    Isolating(Delivery),
+    /// This partition's journal can't be written or read.
+    JournalFailed(Arc<Source>, String),
+    /// The retry topic doesn't take the record at this offset, which waits in memory.
+    TooLargeToPark(Arc<Source>, i64),
+    /// About this many parked records were deleted from the retry topic by someone else.
+    ParkedLost(Arc<Source>, usize),
     /// A write for this record to this topic failed, and will be sent again.
     WriteFailed(Delivery, Arc<str>, String),
     /// A commit failed, and will be sent again.

@@ -8,12 +8,18 @@ use crate::progress::hole_bits;
 
 const NONE: u32 = u32::MAX;
 
-/// A doubly linked list in a slab, which keeps count of what its offsets take in a progress map.
+/// The `previous` of a node that isn't in the list.
+const DETACHED: u32 = u32::MAX - 1;
+
+/// A slab in which the *holes* form a doubly linked list, and which keeps count of what they take in a progress map.
+///
+/// The other nodes are parked records, which commits cover.
 pub(super) struct Ledger<T> {
     nodes: Slab<Node<T>>,
     first: u32,
     last: u32,
     bits: usize,
+    detached: usize,
 }
 
 struct Node<T> {
@@ -25,11 +31,25 @@ struct Node<T> {
 
 impl<T> Ledger<T> {
     pub fn new() -> Self {
-        Self { nodes: Slab::new(), first: NONE, last: NONE, bits: 0 }
+        Self { nodes: Slab::new(), first: NONE, last: NONE, bits: 0, detached: 0 }
     }
 
     pub fn len(&self) -> usize {
         self.nodes.len()
+    }
+
+    #[inline]
+    pub fn hole_count(&self) -> usize {
+        self.nodes.len() - self.detached
+    }
+
+    #[inline]
+    pub fn is_hole(&self, index: u32) -> bool {
+        self.nodes[index as usize].previous != DETACHED
+    }
+
+    pub fn get(&self, index: u32) -> Option<&T> {
+        self.nodes.get(index as usize).map(|node| &node.value)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -60,9 +80,30 @@ impl<T> Ledger<T> {
         index
     }
 
+    pub fn insert_detached(&mut self, value: T) -> u32 {
+        self.detached += 1;
+        self.nodes.insert(Node { offset: 0, previous: DETACHED, next: NONE, value }) as u32
+    }
+
+    pub fn detach(&mut self, index: u32) {
+        let node = &mut self.nodes[index as usize];
+        let (offset, previous, next) = (node.offset, std::mem::replace(&mut node.previous, DETACHED), node.next);
+        self.detached += 1;
+        self.unlink(offset, previous, next);
+    }
+
     #[inline]
     pub fn remove(&mut self, index: u32) -> T {
         let Node { offset, previous, next, value } = self.nodes.remove(index as usize);
+        match previous {
+            DETACHED => self.detached -= 1,
+            _ => self.unlink(offset, previous, next),
+        }
+        value
+    }
+
+    #[inline]
+    fn unlink(&mut self, offset: i64, previous: u32, next: u32) {
         self.bits -= self.bits_after(previous, offset);
         match self.nodes.get_mut(next as usize) {
             Some(node) => {
@@ -76,12 +117,18 @@ impl<T> Ledger<T> {
             Some(node) => node.next = next,
             None => self.first = next,
         }
-        value
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &T> {
-        let node = |index: u32| self.nodes.get(index as usize);
-        std::iter::successors(node(self.first), move |current| node(current.next)).map(|node| &node.value)
+    /// In offset order, each with its index.
+    pub fn holes(&self) -> impl Iterator<Item = (u32, &T)> {
+        let node = |index: u32| Some((index, self.nodes.get(index as usize)?));
+        std::iter::successors(node(self.first), move |(_, current)| node(current.next))
+            .map(|(index, node)| (index, &node.value))
+    }
+
+    /// In no order, each with its index.
+    pub fn all(&self) -> impl Iterator<Item = (u32, &T)> {
+        self.nodes.iter().map(|(index, node)| (index as u32, &node.value))
     }
 
     pub fn shrink_to_fit(&mut self) {
@@ -129,7 +176,7 @@ mod tests {
                     }
                 }
                 let offsets: Vec<_> = model.keys().copied().collect();
-                assert!(ledger.iter().eq(&offsets));
+                assert!(ledger.holes().map(|(_, offset)| offset).eq(&offsets));
                 let distances =
                     offsets.first().map(|_| 1).into_iter().chain(offsets.windows(2).map(|pair| pair[1] - pair[0]));
                 assert_eq!(ledger.bits, distances.map(hole_bits).sum::<usize>());

@@ -1,20 +1,31 @@
 //! The memory budget, and each partition's part in it.
 //!
-//! A third of the budget is for fetched records and a twelfth for writes and failures; the Kafka client and the allocator were
-//! measured to need the rest. Half of the records' part goes to whoever comes first and half is divided evenly, so
-//! that a stuck partition can't starve the others.
+//! The index of parked records comes off the top, and takes half at most. Of the rest, a third is for fetched records,
+//! a sixth for the payloads of parked ones and a twelfth for writes and failures; the Kafka clients and the allocator
+//! were measured to need what is left. Half of the records' part goes to whoever comes first and half is divided
+//! evenly, so that a stuck partition can't starve the others. Parked records that fall due may borrow the first half.
 
 use crate::record::Payload;
 
 /// What a record costs beyond its bytes: its place in the backlog or the ledger, and the allocator's share.
 const RECORD_OVERHEAD: usize = 160;
 
+/// What a parked record takes of the index: its slot, and its place among the lanes and on the agenda.
+pub(super) const SLOT_COST: usize = 64;
+
 /// Shares are never larger than for this many partitions, which leaves room for those assigned later.
 const PARTITIONS_MIN: usize = 4;
 
 pub(super) struct Memory {
+    budget: usize,
     record_limit: usize,
     share: usize,
+    /// The cost of the index.
+    pub slots: usize,
+    /// The cost of the parked records that are in memory.
+    pub loaded: usize,
+    /// How many partitions have parked records.
+    pub sharers: usize,
     /// The cost of all fetched, unfinished records.
     pub records: usize,
     /// The cost of the failures that unfinished records carry.
@@ -32,9 +43,14 @@ pub(super) fn cost(payload: &Payload) -> usize {
 
 impl Memory {
     pub fn new(budget: u64) -> Self {
+        let budget = usize::try_from(budget).unwrap_or(usize::MAX).min(usize::MAX / 16);
         Self {
-            record_limit: usize::try_from(budget / 3).unwrap_or(usize::MAX / 2),
+            budget,
+            record_limit: budget / 3,
             share: 0,
+            slots: 0,
+            loaded: 0,
+            sharers: 0,
             records: 0,
             failures: 0,
             writes: 0,
@@ -42,14 +58,49 @@ impl Memory {
         }
     }
 
-    pub fn divide_among(&mut self, partitions: usize) {
+    pub fn divide_among(&mut self, partitions: usize, slots: usize) {
+        self.slots = slots * SLOT_COST;
+        self.record_limit = (self.budget - self.slots.min(self.budget / 2)) / 3;
         self.share = self.record_limit / 2 / partitions.max(PARTITIONS_MIN);
+    }
+
+    /// The most records that the budget lets us park.
+    pub fn slots_max(&self) -> usize {
+        self.budget / 2 / SLOT_COST
+    }
+
+    /// The room for the payloads of parked records.
+    fn load_limit(&self) -> usize {
+        self.record_limit - self.records.min(self.record_limit / 2)
+    }
+
+    /// Whether a partition whose parked records take `own` may hold `cost` more, within some eighths of its room.
+    ///
+    /// Half of the room is lent, so what may stay for long gets up to four eighths of the other half.
+    pub fn may_load(&self, own: usize, cost: usize, eighths: usize) -> bool {
+        let limit = if eighths > 4 { self.load_limit() } else { self.record_limit / 2 };
+        own + cost <= limit / self.sharers.max(1) * eighths / 8 && self.loaded + cost <= self.load_limit()
+    }
+
+    /// How much one run of journal entries may take, when others that take `others` are on their way.
+    pub fn run_cost_max(&self, others: usize) -> usize {
+        (self.record_limit / 4).saturating_sub(others).max(self.share / 4)
+    }
+
+    /// Whether a partition whose records cost `held` is close to being paused.
+    pub fn is_short(&self, held: usize) -> bool {
+        self.records > self.record_limit / 4 && held > self.share / 2
+    }
+
+    /// Whether enough has been fetched that more would soon pause a partition.
+    pub fn is_well_stocked(&self) -> bool {
+        self.records > self.record_limit / 4
     }
 
     /// Whether a partition whose records cost `held` may take one more that costs `cost`.
     #[inline]
     pub fn has_room(&self, held: usize, cost: usize) -> bool {
-        let total = self.records + cost;
+        let total = self.records + cost + self.loaded.saturating_sub(self.record_limit / 2);
         let is_own_share = held == 0 || held + cost <= self.share;
         // A record larger than the whole budget is still handled, alone.
         total <= self.record_limit / 2 || (is_own_share && total <= self.record_limit) || self.records == 0

@@ -8,14 +8,21 @@
 //! 4. If [`Engine::wants_records`], take fetched records. Otherwise wait for an event or [`Engine::next_deadline`].
 //!
 //! A record goes from its partition's *backlog* to the *ledger* when a call could start. There it joins its key's
-//! *lane*, and is *ready* once it heads the lane and isn't waiting.
+//! *lane*, and is *ready* once it heads the lane and isn't waiting. A long wait is *parked* in the journal.
 
+mod batches;
 mod calls;
 mod commits;
+mod entry;
+mod failures;
+mod guard;
 mod intake;
 mod io;
+mod isolation;
+mod journal;
 mod ledger;
 mod memory;
+mod outage;
 mod ownership;
 mod partition;
 mod rate;
@@ -23,7 +30,7 @@ mod status;
 mod writes;
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap, VecDeque};
+use std::collections::{BTreeMap, BinaryHeap, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -32,11 +39,14 @@ use slab::Slab;
 use crate::plan::Plan;
 use crate::time::Time;
 use commits::Commits;
+use entry::Phase;
+use guard::Guard;
 pub use io::*;
+use isolation::Isolation;
 use memory::Memory;
 pub use ownership::LEAVE_TIME;
 use ownership::{HandOver, Topic};
-use partition::Partition;
+use partition::{Leaving, Partition};
 use rate::Limiter;
 pub use status::*;
 use writes::Writes;
@@ -55,7 +65,18 @@ pub struct Engine {
     /// The partitions that may have a call to start, served in turn.
     runnable: VecDeque<Ownership>,
     running: usize,
+    /// For each running batch, its entries after the first.
+    batches: HashMap<CallId, Vec<u32>, foldhash::fast::FixedState>,
+    /// A timer is stale if what it is for has moved on.
     timers: BinaryHeap<Reverse<(Time, Timer)>>,
+    /// By topic.
+    guards: Vec<Guard>,
+    isolation: Isolation,
+    append_count: u64,
+    /// The partition that last began to make room for new records, and until when fetching may wait for that.
+    making_room: Option<(Ownership, Time)>,
+    /// Since when nothing has been left to drain.
+    drained_at: Option<Time>,
     limiters: Vec<Limiter>,
     memory: Memory,
     writes: Writes,
@@ -71,6 +92,7 @@ pub struct Engine {
 enum Timer {
     Retry(CallId),
     Rewrite(WriteId),
+    Append(Ownership),
 }
 
 /// The owned partitions, found by id or by ownership.
@@ -86,6 +108,27 @@ impl Partitions {
     #[inline]
     fn owned(&mut self, ownership: Ownership) -> Option<&mut Partition> {
         self.slots.get_mut(ownership.slot as usize).filter(|partition| partition.ownership == ownership)
+    }
+
+    /// For an ownership that is known to last.
+    #[inline]
+    fn expect(&mut self, ownership: Ownership) -> &mut Partition {
+        &mut self.slots[ownership.slot as usize]
+    }
+
+    fn get(&self, ownership: Ownership) -> Option<&Partition> {
+        self.slots.get(ownership.slot as usize).filter(|partition| partition.ownership == ownership)
+    }
+
+    /// The ownership of a partition whose journal is still followed.
+    fn readable(&self, id: PartitionId) -> Option<Ownership> {
+        self.by_id.get(&id).copied().filter(|it| self.slots[it.slot as usize].leaving != Some(Leaving::Lost))
+    }
+
+    /// Whether a record still waits for this time.
+    fn waits_until(&self, id: CallId, due: Time) -> bool {
+        let entry = self.get(id.ownership).and_then(|partition| partition.ledger.get(id.entry));
+        entry.is_some_and(|entry| entry.phase == Phase::Waiting && entry.due() == due)
     }
 
     fn find(&mut self, id: PartitionId) -> Option<&mut Partition> {
@@ -126,10 +169,16 @@ impl Engine {
             rng: fastrand::Rng::with_seed(seed),
             key_hasher: foldhash::quality::FixedState::with_seed(seed),
             partitions: Partitions::default(),
-            topics: vec![Topic::default(); plan.topics.len()],
+            topics: plan.topics.iter().map(Topic::new).collect(),
             runnable: VecDeque::new(),
             running: 0,
+            batches: HashMap::default(),
             timers: BinaryHeap::new(),
+            guards: plan.topics.iter().map(|_| Guard::default()).collect(),
+            isolation: Isolation::default(),
+            append_count: 0,
+            making_room: None,
+            drained_at: None,
             limiters: plan.rates.iter().map(|&rate| Limiter::new(rate)).collect(),
             memory: Memory::new(plan.settings.memory),
             writes: Writes::default(),
@@ -149,10 +198,14 @@ impl Engine {
             self.doubt_ownership();
         }
         self.now = self.now.max(now);
-        while let Some(&Reverse((_, timer))) = self.timers.peek().filter(|Reverse((due, _))| *due <= now) {
+        while let Some(&Reverse((due, timer))) = self.timers.peek().filter(|Reverse((due, _))| *due <= now) {
             self.timers.pop();
             match timer {
-                Timer::Retry(id) => self.make_ready(id),
+                Timer::Retry(id) if self.partitions.waits_until(id, due) => self.make_ready(id),
+                Timer::Retry(_) => {}
+                Timer::Append(ownership) => {
+                    self.partitions.owned(ownership).into_iter().for_each(|it| it.journal.has_work = true)
+                }
                 Timer::Rewrite(id) => self.send_write(id),
             }
         }
@@ -160,6 +213,37 @@ impl Engine {
         for limiter in &mut self.limiters {
             self.runnable.extend(limiter.unblock(now));
         }
+    }
+
+    /// What is looked at only every [`commits::INTERVAL`].
+    fn tick(&mut self) {
+        let Some(is_refresh) = self.commits.tick(self.now) else { return };
+        self.divide_memory();
+        self.guards.iter_mut().for_each(|guard| guard.tick(self.plan.settings.concurrency));
+        for partition in self.partitions.iter_mut() {
+            partition.is_dirty |= is_refresh && partition.leaving.is_none();
+            partition.resume_if_due(self.now, &self.memory, &mut self.actions);
+            // It may have stopped for memory that other partitions have given back since.
+            if !partition.backlog.is_empty() || partition.is_short {
+                partition.schedule(&mut self.runnable);
+            }
+            let may_park = partition.can_park() && !self.guards[partition.id.topic].is_open();
+            if let Some(journal) = partition.journal.plan.as_ref().filter(|_| may_park && partition.has_long_waits) {
+                partition.has_long_waits = false;
+                partition.park_waits(self.now + journal.park_after);
+            }
+            partition.journal.has_work = partition.journal.plan.is_some();
+            partition.calm_down(self.now);
+            partition.shrink();
+        }
+        // The timers of records that were parked and dropped from memory would otherwise stay until they are due.
+        let entries: usize = self.partitions.iter().map(|partition| partition.ledger.len()).sum();
+        if self.timers.len() > 2 * (entries + self.writes.pending.len()) + 1024 {
+            let is_stale = |due, timer| matches!(timer, Timer::Retry(id) if !self.partitions.waits_until(id, due));
+            self.timers.retain(|&Reverse((due, timer))| !is_stale(due, timer));
+            self.timers.shrink_to(2 * self.timers.len());
+        }
+        self.stop_if_drained();
     }
 
     /// The next thing to do. Call it until it gives `None`.
@@ -176,7 +260,8 @@ impl Engine {
         let timer = self.timers.peek().map(|Reverse((due, _))| *due);
         let hand_over = self.hand_over.as_ref().and_then(|hand_over| hand_over.next_deadline(self.now));
         let limiters = self.limiters.iter().filter_map(Limiter::next_deadline);
-        limiters.chain(timer).chain(hand_over).fold(self.commits.next_deadline(), Time::min)
+        let others = [timer, hand_over, self.next_guard_deadline(), self.intake_waits_until()];
+        limiters.chain(others.into_iter().flatten()).fold(self.commits.next_deadline(), Time::min)
     }
 
     fn notify(&mut self, notice: Notice) {

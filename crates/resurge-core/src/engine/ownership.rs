@@ -3,12 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::journal::Journal;
 use super::partition::{Leaving, Partition, Pause};
-use super::{Action, Assignment, Commit, Engine, Notice, PartitionId, StopCause};
-use crate::progress::{self, ProgressMap, Standing};
+use super::{Action, Assignment, Commit, Engine, Notice, PartitionId, Reading, StopCause};
+use crate::plan::TopicPlan;
+use crate::progress::{self, ProgressMap, Standing, Unusable};
 use crate::record::Source;
 use crate::settings::Start;
 use crate::time::Time;
+use crate::topics::stranded;
 
 /// The least time that writes and the final commit get once the last call has ended.
 const FLUSH_TIME_MIN: Duration = Duration::from_secs(1);
@@ -19,6 +22,9 @@ pub const LEAVE_TIME: Duration = Duration::from_secs(1);
 /// How long the client gets to report a loss that a commit has already shown.
 const LOSS_REPORT_TIME: Duration = Duration::from_secs(3);
 
+/// A drain ends once nothing has waited for this long, since partitions may be assigned in several steps.
+const DRAINED_TIME: Duration = Duration::from_secs(2);
+
 /// A hand-over first lets calls finish, then flushes writes and commits, then lets go.
 pub(super) struct HandOver {
     cancel_at: Time,
@@ -26,6 +32,8 @@ pub(super) struct HandOver {
     flush_until: Option<Time>,
     /// Whether the group waits for an [`Action::Release`].
     releases: bool,
+    /// Whether its commit has nothing to say but that the partitions are no longer in use.
+    is_formality: bool,
 }
 
 impl HandOver {
@@ -35,8 +43,9 @@ impl HandOver {
 }
 
 /// What is known of a source topic.
-#[derive(Clone, Default)]
 pub(super) struct Topic {
+    /// No inherited wait is longer, whatever its writer's clock said.
+    pub longest_wait: Duration,
     partition_count: usize,
     id: u128,
     /// Another id, which the latest description gave.
@@ -44,6 +53,21 @@ pub(super) struct Topic {
 }
 
 impl Topic {
+    pub fn new(plan: &TopicPlan) -> Self {
+        Self {
+            longest_wait: plan.policy.longest_wait() + Duration::from_millis(1),
+            partition_count: 0,
+            id: 0,
+            rival: None,
+        }
+    }
+
+    /// Returns whether it has more partitions than were known.
+    fn describe(&mut self, id: u128, partition_count: usize) -> bool {
+        (self.id, self.rival) = (id, None);
+        (1..partition_count).contains(&std::mem::replace(&mut self.partition_count, partition_count))
+    }
+
     /// Whether to believe a description. One with another id may be from a broker that lags, so it takes two in a row.
     fn believes(&mut self, id: u128) -> bool {
         let is_believed = id == self.id || self.rival == Some(id);
@@ -57,8 +81,7 @@ impl Engine {
     pub fn handle_assigned(&mut self, assignments: &[Assignment]) {
         let mut starts = Vec::new();
         for assignment in assignments {
-            self.topics[assignment.topic] =
-                Topic { partition_count: assignment.partition_count, id: assignment.topic_id, rival: None };
+            self.describe_topic(assignment.topic, assignment.topic_id, assignment.partition_count);
             let began = self.began(assignment);
             for &partition in &assignment.partitions {
                 let id = PartitionId { topic: assignment.topic, partition };
@@ -70,6 +93,12 @@ impl Engine {
         self.redivide();
         self.commits.hurry();
         self.actions.push_back(Action::Assign(starts));
+    }
+
+    fn describe_topic(&mut self, topic: usize, id: u128, partition_count: usize) {
+        if self.topics[topic].describe(id, partition_count) && self.plan.topics[topic].journal.is_some() {
+            self.ask_for_topics();
+        }
     }
 
     /// With `start = "latest"`, how many partitions the topic had when the group began. Only those start at their end.
@@ -85,10 +114,34 @@ impl Engine {
 
     /// Returns the offset to fetch from.
     fn take_over(&mut self, id: PartitionId, assignment: &Assignment, began: u32) -> Option<i64> {
-        let (now, longest_wait) = (self.now, self.plan.topics[id.topic].policy.longest_wait());
+        let commit = assignment.commits.get(&id.partition);
+        let map = commit.map(|commit| ProgressMap::decode(commit.offset, &commit.metadata, self.now));
+        let sound = map.as_ref().and_then(|map| map.as_ref().ok());
+        // It isn't owned, so that no commit of ours wipes out where they are.
+        if let Some(message) = sound.and_then(|map| stranded(&self.plan, id, map)) {
+            self.stop(StopCause::Journal(message));
+            return None;
+        }
+        let guard = &mut self.guards[id.topic];
+        guard.last_success =
+            guard.last_success.max(sound.and_then(|map| map.last_success).map(|time| time.min(self.now)));
+        let parked = sound.and_then(|map| map.parked.as_ref()).map_or(0, |parked| parked.count);
+        let start = self.inherit(id, assignment, began, commit.zip(map));
+        self.partitions.find(id).expect("it was just owned").journal.restore_for(start, parked);
+        start
+    }
+
+    fn inherit(
+        &mut self,
+        id: PartitionId,
+        assignment: &Assignment,
+        began: u32,
+        commit: Option<(&Commit, Result<ProgressMap, Unusable>)>,
+    ) -> Option<i64> {
+        let latest = self.now + self.topics[id.topic].longest_wait;
         let partition = self.own(id, assignment.topic_id);
         partition.began = began;
-        let Some(commit) = assignment.commits.get(&id.partition) else {
+        let Some((commit, map)) = commit else {
             let existed = id.partition.unsigned_abs() < began;
             partition.next_offset = assignment.ends.get(&id.partition).copied().filter(|_| existed);
             partition.is_dirty = true;
@@ -96,7 +149,7 @@ impl Engine {
         };
         let topic = progress::fingerprint(assignment.topic_id);
         let mut notice = None;
-        match ProgressMap::decode(commit.offset, &commit.metadata, now) {
+        match map {
             Ok(map) if map.topic != topic && map.topic != 0 && topic != 0 => {
                 let notice = Notice::Rewound(partition.source.clone(), 0);
                 self.notify(notice);
@@ -105,7 +158,7 @@ impl Engine {
             Ok(mut map) => {
                 for hole in &mut map.holes {
                     if let Some((_, Standing::Due(due))) = &mut hole.failed {
-                        *due = (*due).min(now + longest_wait + Duration::from_millis(1));
+                        *due = (*due).min(latest);
                     }
                 }
                 partition.inherit(map);
@@ -124,16 +177,25 @@ impl Engine {
         self.disown(id);
         let topic = self.plan.topics[id.topic].name.clone();
         let source = Arc::new(Source::new(&self.plan.settings.group, topic, topic_id, id.partition));
-        self.partitions.insert(|ownership| Partition::new(id, ownership, source, topic_id))
+        let journal = Journal::new(self.plan.topics[id.topic].journal.clone(), self.now);
+        self.actions.extend(journal.plan.is_some().then_some(Action::Read(Reading::Tail, id, None)));
+        let partition = self.partitions.insert(|ownership| Partition::new(id, ownership, source, topic_id, journal));
+        partition.owned_since = self.now;
+        partition.set_map_length(self.commits.map_length);
+        partition
     }
 
     fn disown(&mut self, id: PartitionId) {
         let Some(partition) = self.partitions.remove(id) else { return };
         self.memory.records -= partition.held;
         self.memory.failures -= partition.failure_cost;
-        if partition.running > 0 {
-            self.actions.push_back(Action::Cancel(partition.ownership));
-        }
+        self.memory.loaded -= partition.journal.loaded;
+        self.memory.sharers -= usize::from(partition.journal.is_sharing);
+        self.guards[id.topic].running -= partition.running;
+        self.release_suspects(|_| false);
+        self.actions.extend((partition.running > 0).then_some(Action::Cancel(partition.ownership)));
+        self.actions.extend(partition.journal.plan.is_some().then_some(Action::StopReading(Reading::Tail, id)));
+        self.actions.extend(partition.journal.is_sweeping().then_some(Action::StopReading(Reading::Sweep, id)));
     }
 
     /// The log now ends before our position, so all that we hold of it describes records that are gone.
@@ -149,6 +211,7 @@ impl Engine {
         self.own(id, topic_id);
         let partition = self.partitions.find(id).expect("it was just owned");
         (partition.began, partition.next_offset, partition.is_dirty) = (began, offset, true);
+        partition.journal.restore_for(offset, 0);
         partition.pause(Pause::until(until), &mut self.actions);
         let notice = Notice::Rewound(partition.source.clone(), offset.unwrap_or(0));
         self.notify(notice);
@@ -160,7 +223,7 @@ impl Engine {
         if !self.topics[topic].believes(topic_id) {
             return;
         }
-        self.topics[topic] = Topic { partition_count, id: topic_id, rival: None };
+        self.describe_topic(topic, topic_id, partition_count);
         let mut recreated = Vec::new();
         for partition in self.partitions.iter_mut().filter(|it| it.id.topic == topic && it.leaving.is_none()) {
             if partition.topic_id != topic_id && topic_id != 0 {
@@ -173,8 +236,13 @@ impl Engine {
         self.redivide();
     }
 
+    pub(super) fn divide_memory(&mut self) {
+        let slots = self.partitions.iter().map(|partition| partition.journal.index.slots.len()).sum();
+        self.memory.divide_among(self.partitions.slots.len(), slots);
+    }
+
     fn redivide(&mut self) {
-        self.memory.divide_among(self.partitions.slots.len());
+        self.divide_memory();
         for (index, limiter) in self.limiters.iter_mut().enumerate() {
             let is_limited = |topic: &usize| self.plan.topics[*topic].rate == Some(index);
             let owned = self.partitions.iter().map(|partition| partition.id.topic).filter(is_limited).count();
@@ -218,6 +286,18 @@ impl Engine {
         self.hand_over(&[], Leaving::InOrder, Duration::ZERO, false);
     }
 
+    pub(super) fn stop_if_drained(&mut self) {
+        let is_drained =
+            |it: &Partition| it.has_caught_up() && it.ledger.is_empty() && it.journal.index.slots.is_empty();
+        let owned = self.partitions.slots.len();
+        let is_drained = self.plan.settings.drain && owned > 0 && self.partitions.iter().all(is_drained);
+        self.drained_at = is_drained.then(|| self.drained_at.unwrap_or(self.now));
+        let all = self.topics.iter().map(|topic| topic.partition_count).sum();
+        if self.drained_at.is_some_and(|since| self.now >= since + DRAINED_TIME) {
+            self.stop(StopCause::Drained(owned, all));
+        }
+    }
+
     pub(super) fn stop(&mut self, cause: StopCause) {
         if self.stopping.is_none() {
             self.stopping = Some(cause);
@@ -233,11 +313,14 @@ impl Engine {
             if partition.leaving != Some(Leaving::Lost) {
                 partition.leaving = Some(leaving);
             }
+            partition.journal.has_work = true;
         }
+        self.release_suspects(|partition| partition.leaving.is_some());
         let earlier = self.hand_over.take();
         self.hand_over = Some(HandOver {
             cancel_at: earlier.as_ref().map_or(self.now + timeout, |it| it.cancel_at.min(self.now + timeout)),
             flush_until: None,
+            is_formality: false,
             releases: releases || earlier.is_some_and(|earlier| earlier.releases),
         });
     }
@@ -249,16 +332,24 @@ impl Engine {
         let Some(hand_over) = &mut self.hand_over else { return };
         let leaving = || self.partitions.iter().filter(|partition| partition.leaving.is_some());
         let is_running = leaving().any(|partition| partition.running > 0);
+        let is_writing =
+            |it: &Partition| it.writes_in_flight > 0 || (it.journal.is_behind() && !it.journal.is_failing());
+        let is_busy = is_running || leaving().any(|it| it.leaving == Some(Leaving::InOrder) && is_writing(it));
         if hand_over.flush_until.is_none() && (!is_running || self.now >= hand_over.cancel_at) {
-            hand_over.flush_until = Some(hand_over.cancel_at.minus(LEAVE_TIME).max(self.now + FLUSH_TIME_MIN));
+            hand_over.is_formality =
+                !(is_busy || self.commits.is_in_flight() || leaving().any(Partition::needs_commit));
+            let limit = if hand_over.is_formality { self.now } else { hand_over.cancel_at.minus(LEAVE_TIME) };
+            hand_over.flush_until = Some(limit.max(self.now + FLUSH_TIME_MIN));
             let running = leaving().filter(|partition| partition.running > 0);
             self.actions.extend(running.map(|partition| Action::Cancel(partition.ownership)));
         }
         let Some(flush_until) = hand_over.flush_until else { return };
 
-        let in_order = || leaving().filter(|partition| partition.leaving == Some(Leaving::InOrder));
-        let is_busy = is_running || in_order().any(|partition| partition.writes_in_flight > 0);
-        let is_dirty = in_order().any(|partition| partition.is_dirty);
+        let mut is_dirty = false;
+        for partition in self.partitions.iter_mut().filter(|partition| partition.leaving == Some(Leaving::InOrder)) {
+            partition.is_dirty |= partition.running == 0 && std::mem::take(&mut partition.is_in_use);
+            is_dirty |= partition.needs_commit();
+        }
         let is_late = self.now >= flush_until;
         if !is_late && (is_busy || is_dirty) {
             if !is_busy {
@@ -275,13 +366,17 @@ impl Engine {
     }
 
     fn let_go(&mut self) {
+        let is_formality = self.hand_over.as_ref().is_some_and(|hand_over| hand_over.is_formality);
+        let is_unsettled = |it: &Partition| {
+            let is_dirty = it.journal.is_restored() && (it.is_dirty || self.commits.is_in_flight());
+            it.journal.is_behind()
+                || it.writes_in_flight > 0
+                || (is_dirty && (!is_formality || it.leaving == Some(Leaving::Lost)))
+        };
         let leaving = self.partitions.iter().filter(|partition| partition.leaving.is_some());
-        let leaving: Vec<_> =
-            leaving.map(|it| (it.id, it.source.clone(), it.is_dirty || it.writes_in_flight > 0)).collect();
-        for (id, source, is_dirty) in leaving {
-            if is_dirty || self.commits.is_in_flight() {
-                self.notify(Notice::Uncommitted(source));
-            }
+        let leaving: Vec<_> = leaving.map(|it| (it.id, is_unsettled(it).then(|| it.source.clone()))).collect();
+        for (id, unsettled) in leaving {
+            unsettled.into_iter().for_each(|source| self.notify(Notice::Uncommitted(source)));
             self.disown(id);
         }
         self.redivide();

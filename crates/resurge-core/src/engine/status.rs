@@ -6,10 +6,12 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Engine;
-use super::partition::{Entry, Partition, Phase};
+use super::entry::{Entry, Phase};
+use super::guard::{Guard, State};
+use super::partition::Partition;
 use super::writes::Pending;
 use crate::progress::Standing;
-use crate::time::Human;
+use crate::time::{Human, Time};
 use crate::verdict::{Reason, Verdict};
 
 /// A partition lists this many of its delayed records, the oldest first.
@@ -25,6 +27,7 @@ pub(super) struct Counters {
     pub handled: u64,
     pub skipped: u64,
     pub offsets_lost: u64,
+    pub parked_lost: u64,
     pub commit_failures: u64,
     pub write_failures: u64,
 }
@@ -45,14 +48,32 @@ pub struct Status {
     pub skipped: u64,
     /// Offsets that were deleted before they were read.
     pub offsets_lost: u64,
+    /// Parked records that someone else deleted from a retry topic.
+    pub parked_lost: u64,
     /// Commits that failed.
     pub commit_failures: u64,
-    /// Dead-letter and output writes that failed.
+    /// Writes of dead letters, outputs and journal entries that failed.
     pub write_failures: u64,
     /// The bytes that records and writes take of `memory`.
     pub memory_bytes: usize,
+    /// Its topics' guards.
+    pub guards: Vec<GuardStatus>,
     /// The partitions that it owns.
     pub partitions: Vec<PartitionStatus>,
+}
+
+/// One topic's outage guard.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[non_exhaustive]
+pub struct GuardStatus {
+    /// The topic.
+    pub topic: String,
+    /// For how many milliseconds it has been open, if it is.
+    pub outage_ms: Option<u64>,
+    /// Whether `dead_letter.limit` has paused the topic.
+    pub over_limit: bool,
+    /// The most calls at a time now: less than `concurrency` while it recovers or is throttled, and 0 while it probes.
+    pub concurrency: usize,
 }
 
 /// One owned partition's state.
@@ -65,14 +86,16 @@ pub struct PartitionStatus {
     pub partition: i32,
     /// The offset last committed.
     pub committed: Option<i64>,
-    /// Records fetched and not finished.
+    /// Records in memory that are not finished.
     pub unfinished: usize,
     /// Records that could be called now, and wait for `concurrency` or `handler.rate`.
     pub ready: usize,
     /// Calls under way.
     pub running: usize,
-    /// Records that wait for a retry.
+    /// Records that wait in place for a retry.
     pub waiting: usize,
+    /// Records in the retry topic, those behind an earlier one of their key included.
+    pub parked: usize,
     /// Records held for an operator.
     pub held: usize,
     /// What keeps the whole partition from moving, if anything does.
@@ -105,9 +128,7 @@ impl Engine {
         let failing: BTreeMap<_, _> =
             failing.filter(is_current).map(|pending| (pending.write.source, pending)).collect();
         let describe = |partition: &Partition| {
-            let count = |phase| partition.ledger.iter().filter(|entry| entry.phase == phase).count();
-            let delayed =
-                |entry: &Entry| self.delayed(entry, failing.get(&(partition.id, entry.record.offset)).copied());
+            let is_waiting = |(_, entry): &(u32, &Entry)| matches!(entry.phase, Phase::Waiting | Phase::Doubted);
             PartitionStatus {
                 topic: partition.source.topic.to_string(),
                 partition: partition.id.partition,
@@ -115,10 +136,11 @@ impl Engine {
                 unfinished: partition.ledger.len() + partition.backlog.len(),
                 ready: partition.ready.len(),
                 running: partition.running,
-                waiting: count(Phase::Waiting),
-                held: count(Phase::Held),
+                waiting: partition.ledger.holes().filter(is_waiting).count(),
+                parked: partition.journal.parked(),
+                held: partition.held_records,
                 problem: self.problem(partition),
-                delayed: partition.ledger.iter().filter_map(delayed).take(DELAYED_LISTED).collect(),
+                delayed: self.oldest_delayed(partition, |offset| failing.get(&(partition.id, offset)).copied()),
             }
         };
         Status {
@@ -128,9 +150,21 @@ impl Engine {
             dead_letters: Reason::ALL.map(|reason| reason.to_string()).into_iter().zip(counters.dead_letters).collect(),
             skipped: counters.skipped,
             offsets_lost: counters.offsets_lost,
+            parked_lost: counters.parked_lost,
+            guards: self
+                .plan
+                .topics
+                .iter()
+                .zip(&self.guards)
+                .map(|(topic, guard)| self.guard_status(&topic.name, guard))
+                .collect(),
             commit_failures: counters.commit_failures,
             write_failures: counters.write_failures,
-            memory_bytes: self.memory.records + self.memory.failures + self.memory.writes,
+            memory_bytes: self.memory.records
+                + self.memory.failures
+                + self.memory.writes
+                + self.memory.loaded
+                + self.memory.slots,
             partitions: self
                 .partitions
                 .by_id
@@ -140,18 +174,72 @@ impl Engine {
         }
     }
 
+    /// Whether nothing more will happen without new records: all have ended, are held, or are behind one that is.
+    pub fn is_at_rest(&self) -> bool {
+        self.partitions.iter().all(|partition| {
+            let Partition { ledger, journal, .. } = partition;
+            let has_more = !partition.backlog.is_empty() || partition.pause.is_some() || !partition.is_confirmed;
+            let is_moving = ledger.all().any(|(_, entry)| !matches!(entry.phase, Phase::Queued | Phase::Held))
+                || journal.away().any(|slot| slot.due != Time::MAX);
+            let has_work = is_moving || !partition.ready.is_empty() || journal.is_behind();
+            self.guards[partition.id.topic].is_tripped || !(has_work || (has_more && partition.held_records == 0))
+        })
+    }
+
+    fn guard_status(&self, topic: &str, guard: &Guard) -> GuardStatus {
+        let since = if let State::Open { since } = guard.state { Some(since) } else { None };
+        let is_shut = guard.is_probing() || guard.is_tripped;
+        GuardStatus {
+            topic: topic.to_owned(),
+            outage_ms: since.map(|since| self.now.since(since).as_millis() as u64),
+            over_limit: guard.is_tripped,
+            concurrency: if is_shut { 0 } else { guard.allowed.min(self.plan.settings.concurrency) },
+        }
+    }
+
+    fn guard_problem(&self, partition: &Partition) -> Option<String> {
+        let guard = &self.guards[partition.id.topic];
+        let failure = guard.latest_failure.as_ref().map(ToString::to_string).unwrap_or_default();
+        Some(match guard.state {
+            _ if guard.is_tripped => {
+                "`dead_letter.limit` is reached, so the topic is paused until a restart".to_owned()
+            }
+            State::Open { since } => {
+                let (lasted, probe) = (Human(self.now.since(since)), Human(self.plan.settings.outage.probe));
+                format!("every call has failed for {lasted}, so this is an outage, probed every {probe}: {failure}")
+            }
+            State::Checking => format!("many keys have failed, and other records are tried for an outage: {failure}"),
+            _ if self.isolation.excludes_others() => "a record that may kill the handler runs alone".to_owned(),
+            _ if guard.blocked.contains(&partition.ownership) => {
+                format!("{} calls at a time are allowed, after an outage or under throttling", guard.allowed)
+            }
+            _ => return None,
+        })
+    }
+
     fn problem(&self, partition: &Partition) -> Option<String> {
         let next = partition.backlog.front().map(|record| record.offset);
-        let has_work = next.is_some() || !partition.ready.is_empty();
+        let journal = partition.journal.plan.as_ref().map_or("", |plan| &plan.topic);
+        let has_work = next.is_some() || !partition.ready.is_empty() || !partition.journal.dormant.is_empty();
         Some(if let Some(error) = &partition.fetch_error {
             format!("fetching at offset {} fails: {error}", partition.next_offset.unwrap_or(0))
         } else if let Some(error) = &partition.commit_error {
             format!("commits fail: {error}")
         } else if partition.leaving.is_some() {
             "it is being handed over".to_owned()
+        } else if let Some(error) = &partition.journal.error {
+            format!("writing to {journal} fails: {error}")
+        } else if let Some(error) = partition.journal.read_error() {
+            format!("reading {journal} fails: {error}")
+        } else if !partition.journal.is_restored() {
+            format!("calls start once {journal} has been read")
         } else if !partition.is_confirmed {
             "calls start once a commit shows that this member owns it".to_owned()
-        } else if next.is_some_and(|offset| !partition.map_has_room(offset, self.commits.map_bits)) {
+        } else if let Some(problem) = self.guard_problem(partition) {
+            problem
+        } else if self.plan.settings.drain && partition.has_caught_up() {
+            "it is draining, and takes no new records".to_owned()
+        } else if next.is_some_and(|offset| !partition.map_has_room(offset)) {
             "its progress map is full, so new records wait for unfinished ones".to_owned()
         } else if next.is_some() && self.memory.extras_are_full(partition.write_cost + partition.failure_cost) {
             "its unconfirmed writes and its failures fill its part of `memory`".to_owned()
@@ -159,8 +247,15 @@ impl Engine {
             "unconfirmed writes fill their part of `memory`, so no records are fetched".to_owned()
         } else if self.limiters.iter().any(|limiter| limiter.blocks(partition.ownership)) {
             "its calls wait for `handler.rate`".to_owned()
-        } else if has_work && partition.running == 0 && self.running >= self.plan.settings.concurrency {
+        } else if has_work
+            && partition.running == 0
+            && self.running + self.isolation.waiting() >= self.plan.settings.concurrency
+        {
             "other partitions' calls take up all of `concurrency`".to_owned()
+        } else if partition.journal.is_slow(self.now.minus(SLOW)) {
+            format!("what it has written to {journal} is yet to be confirmed")
+        } else if partition.journal.away().take(DELAYED_LISTED).any(|slot| slot.due < self.now) {
+            format!("records that are due are being read back from {journal}, as `memory` has room")
         } else if partition.pause.is_some_and(|pause| pause.refused == 0) {
             "it is about to be read again from its start".to_owned()
         } else if partition.pause.is_some() {
@@ -170,7 +265,33 @@ impl Engine {
         })
     }
 
-    fn delayed(&self, entry: &Entry, failing: Option<&Pending>) -> Option<Delayed> {
+    fn oldest_delayed<'a>(&self, partition: &Partition, failing: impl Fn(i64) -> Option<&'a Pending>) -> Vec<Delayed> {
+        let is_notable = |(_, entry): &(u32, &Entry)| entry.phase != Phase::Queued;
+        let mut entries: Vec<_> = partition.ledger.all().filter(is_notable).collect();
+        entries.sort_unstable_by_key(|(_, entry)| entry.record.offset);
+        let loaded = entries
+            .into_iter()
+            .filter_map(|(index, entry)| self.delayed(partition, index, failing(entry.record.offset)));
+        let away = partition.journal.away().map(|slot| {
+            let reason = match slot.due {
+                Time::MAX => "it is parked, and give_up is hold".to_owned(),
+                due if due > self.now => {
+                    format!("it is parked, and its retry is due in {}", Human(due.since(self.now)))
+                }
+                _ => "it is due, and is being read back from the retry topic".to_owned(),
+            };
+            Delayed { offset: slot.offset, attempts: slot.attempts.into(), reason, error: None }
+        });
+        let mut delayed: Vec<_> = loaded.take(DELAYED_LISTED).chain(away.take(DELAYED_LISTED)).collect();
+        delayed.sort_by_key(|delayed| delayed.offset);
+        delayed.dedup_by_key(|delayed| delayed.offset);
+        delayed.truncate(DELAYED_LISTED);
+        delayed
+    }
+
+    fn delayed(&self, partition: &Partition, index: u32, failing: Option<&Pending>) -> Option<Delayed> {
+        let (entry, is_parked) = (&partition.ledger[index], !partition.ledger.is_hole(index));
+        let is_over_limit = self.guards[partition.id.topic].is_tripped;
         let elapsed = self.now.since(entry.since);
         let is_notable = elapsed >= SLOW || entry.trouble.is_some();
         let reason = match (entry.phase, entry.standing(), failing) {
@@ -178,10 +299,17 @@ impl Engine {
                 format!("writing to {} fails: {error}", write.topic)
             }
             (Phase::Waiting, Some(Standing::Due(due)), _) => {
-                format!("its retry is due in {}", Human(due.since(self.now)))
+                let parked = if is_parked { "it is parked, and " } else { "" };
+                format!("{parked}its retry is due in {}", Human(due.since(self.now)))
             }
-            (Phase::Held, Some(Standing::GivenUp { reason, .. }), _) => format!("it is {reason}, and give_up is hold"),
+            (Phase::Held, ..) if is_over_limit => "its dead letter would exceed `dead_letter.limit`".to_owned(),
+            (Phase::Held, Some(Standing::GivenUp { reason, .. }), _) => {
+                format!("its reason is {reason}, and give_up is hold")
+            }
             (Phase::Held, ..) => "it stopped the consumer".to_owned(),
+            (Phase::Doubted, ..) => "it is at its cap, and is given up unless other calls show an outage".to_owned(),
+            (Phase::Isolating, ..) => "after a crash, its call waits until it is named in Kafka".to_owned(),
+            (Phase::Ended, ..) => "it has ended, and its commit waits for the retry topic".to_owned(),
             (Phase::Running, ..) if is_notable => {
                 format!("its call has run for {}", Human(elapsed))
             }

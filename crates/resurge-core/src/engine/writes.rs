@@ -5,10 +5,12 @@ use std::time::Duration;
 
 use slab::Slab;
 
-use super::partition::{Leaving, Phase};
-use super::{Action, CallId, DeadLettered, Engine, Notice, Timer, Write, WriteError, WriteId, WriteKind, memory};
+use super::entry::Phase;
+use super::partition::Leaving;
+use super::{
+    Action, CallId, DeadLettered, Engine, Notice, Timer, Write, WriteError, WriteErrorKind, WriteId, WriteKind, memory,
+};
 use crate::dead_letter::Account;
-use crate::progress::Standing;
 use crate::record::Headers;
 use crate::time::Time;
 use crate::verdict::{Output, Reason};
@@ -33,6 +35,11 @@ pub(super) struct Pending {
     failures: u32,
 }
 
+/// The wait before something is written again. `draw`, from 0 to 1, is its jitter.
+pub(super) fn rewrite_delay(failures: u32, draw: f64) -> Duration {
+    REWRITE_INITIAL.saturating_mul(2_u32.saturating_pow(failures)).min(REWRITE_MAX).mul_f64(1.0 - draw / 2.0)
+}
+
 impl Write {
     /// The Kafka client holds a second copy, with an allocation for each header, and a third in its batch.
     fn cost(&self) -> usize {
@@ -47,7 +54,7 @@ impl Engine {
     }
 
     pub(super) fn emit(&mut self, record: CallId, outputs: &[Output]) {
-        let partition = self.partitions.owned(record.ownership).expect("the caller checked the ownership");
+        let partition = self.partitions.expect(record.ownership);
         let source = (partition.id, partition.ledger[record.entry].record.offset);
         let write = |output: &Output| Write {
             source,
@@ -60,7 +67,7 @@ impl Engine {
     }
 
     pub(super) fn write_dead_letter(&mut self, record: CallId, reason: Reason, rule: Option<usize>) {
-        let partition = self.partitions.owned(record.ownership).expect("the caller checked the ownership");
+        let partition = self.partitions.expect(record.ownership);
         let entry = &partition.ledger[record.entry];
         let trouble = entry.trouble.as_ref().expect("only a record that has failed is dead-lettered");
         let incident = partition.incident(record.entry, trouble.last_attempt());
@@ -73,15 +80,7 @@ impl Engine {
             first_failure: trouble.history.first_failure,
         };
         let (added, source) = (account.headers(), (partition.id, entry.record.offset));
-        // What the next owner is to do, should this write not be confirmed by then. One more call, where the attempts
-        // allow it, gives it an invalid record's error.
-        let ladder = self.plan.topics[partition.id.topic].policy.ladder(rule);
-        let may_call = reason == Reason::Invalid && entry.attempts() < ladder.attempts;
-        let topic = ladder.dead_letter_topic.clone();
-        partition.set_standing(
-            record.entry,
-            if may_call { Standing::Due(self.now) } else { Standing::GivenUp { reason, rule } },
-        );
+        let topic = self.plan.topics[partition.id.topic].policy.ladder(rule).dead_letter_topic.clone();
         let write =
             Write { kind: WriteKind::DeadLetter, source, topic, payload: incident.delivery.record.payload, added };
         self.start_writes(record, [write].into_iter());
@@ -90,7 +89,7 @@ impl Engine {
     fn start_writes(&mut self, record: CallId, writes: impl ExactSizeIterator<Item = Write>) {
         let phase = Phase::Writing(writes.len() as u32);
         for write in writes {
-            let partition = self.partitions.owned(record.ownership).expect("the caller checked the ownership");
+            let partition = self.partitions.expect(record.ownership);
             partition.enter(record.entry, phase, self.now);
             partition.write_cost += write.cost();
             self.memory.writes += write.cost();
@@ -135,7 +134,7 @@ impl Engine {
 
     fn confirm_write(&mut self, id: WriteId, record: CallId) {
         let write = self.forget_write(id);
-        let partition = self.partitions.owned(record.ownership).expect("the caller checked the ownership");
+        let partition = self.partitions.expect(record.ownership);
         let entry = &mut partition.ledger[record.entry];
         if let Phase::Writing(left @ 2..) = entry.phase {
             entry.phase = Phase::Writing(left - 1);
@@ -152,23 +151,28 @@ impl Engine {
         self.notify(Notice::DeadLettered(DeadLettered { incident, reason, topic: write.topic }));
     }
 
+    /// A topic or a partition that we write to may be missing.
+    pub(super) fn ask_for_topics(&mut self) {
+        if self.plan.settings.create_topics && self.now >= self.writes.create_at {
+            self.writes.create_at = self.now + REPORT_INTERVAL;
+            self.actions.push_back(Action::CreateTopics);
+        }
+    }
+
     fn rewrite_later(&mut self, id: WriteId, record: CallId, error: WriteError) {
         self.counters.write_failures += 1;
         let pending = &mut self.writes.pending[id.0];
-        let delay = REWRITE_INITIAL.saturating_mul(2_u32.saturating_pow(pending.failures)).min(REWRITE_MAX);
-        self.timers.push(Reverse((self.now + delay.mul_f64(1.0 - self.rng.f64() / 2.0), Timer::Rewrite(id))));
+        self.timers.push(Reverse((self.now + rewrite_delay(pending.failures, self.rng.f64()), Timer::Rewrite(id))));
         pending.failures += 1;
         pending.error = Some(error.text.clone());
 
         let (kind, topic) = (pending.write.kind, pending.write.topic.clone());
-        let may_create = kind == WriteKind::DeadLetter && self.plan.settings.create_topics;
-        if error.topic_is_missing && may_create && self.now >= self.writes.create_at {
-            self.writes.create_at = self.now + REPORT_INTERVAL;
-            self.actions.push_back(Action::CreateTopics);
+        if error.kind == WriteErrorKind::Missing && kind == WriteKind::DeadLetter {
+            self.ask_for_topics();
         }
         if self.now >= self.writes.report_at {
             self.writes.report_at = self.now + REPORT_INTERVAL;
-            let partition = self.partitions.owned(record.ownership).expect("the caller checked the ownership");
+            let partition = self.partitions.expect(record.ownership);
             let delivery = partition.delivery(record.entry, partition.ledger[record.entry].attempts());
             self.notify(Notice::WriteFailed(delivery, topic, error.text));
         }

@@ -7,12 +7,14 @@ mod bits;
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 
-use crate::policy::History;
+use crate::policy::{History, Suspicion};
+use crate::record::is_topic_name;
 use crate::time::Time;
 use crate::verdict::Reason;
 use bits::{BitReader, BitWriter, number_bits};
@@ -22,8 +24,10 @@ const PREFIX: &str = "resurge1:";
 /// The broker's default for `offset.metadata.max.bytes`.
 pub const LENGTH_MAX: usize = 4096;
 
-/// The checksum, the topic's fingerprint and five numbers at their longest.
-const HEAD_BITS: usize = 32 + 32 + 127 + 63 + 107 + 127 + 31;
+/// All that comes before the holes at its longest, except the retry topic's name, and the checksum.
+const HEAD_BITS: usize = 32 + 32 + 127 + 63 + 107 + 127 + 31 + 1 + 2 + 1 + 24 + 63 + 8;
+
+const CRASHES_BITS: u32 = 2;
 
 const ATTEMPTS_BITS: u32 = 20;
 const IMMEDIATES_BITS: u32 = 4;
@@ -33,7 +37,7 @@ const STANDING_BITS: u32 = 34;
 const REASON_BITS: u32 = 3;
 
 const HISTORY_BITS: usize =
-    (ATTEMPTS_BITS + IMMEDIATES_BITS + BACKOFFS_BITS + AGE_SECONDS_BITS + 1 + STANDING_BITS) as usize;
+    (ATTEMPTS_BITS + IMMEDIATES_BITS + BACKOFFS_BITS + AGE_SECONDS_BITS + Suspicion::BITS + 2 + STANDING_BITS) as usize;
 
 /// A hole's history is a number: none, a new one that follows, or from this on, an earlier one again.
 const NO_HISTORY: u64 = 0;
@@ -58,9 +62,9 @@ pub fn hole_bits(distance: i64) -> usize {
     number_bits(distance as u64 - 1) + number_bits(NO_HISTORY)
 }
 
-/// The bits that holes may take in a map of `length` characters.
-pub fn capacity_bits(length: usize) -> usize {
-    (length.saturating_sub(PREFIX.len()) * 6 / 8 * 8).saturating_sub(HEAD_BITS)
+/// The bits that holes may take in a map of `length` characters that names this retry topic.
+pub fn capacity_bits(length: usize, journal: &str) -> usize {
+    (length.saturating_sub(PREFIX.len()) * 6 / 8 * 8).saturating_sub(HEAD_BITS + 8 * journal.len())
 }
 
 /// Where a failed record stands.
@@ -75,6 +79,11 @@ pub enum Standing {
         /// The rule whose ladder applied.
         rule: Option<usize>,
     },
+    /// Its call was about to start. A new owner that finds this knows that it was in flight at a death.
+    Named {
+        /// Whether no other call was.
+        is_alone: bool,
+    },
 }
 
 /// An unfinished record.
@@ -87,7 +96,7 @@ pub struct Hole {
 }
 
 /// One partition's progress.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ProgressMap {
     /// The fingerprint of the topic's id; 0 where the broker has no ids.
     pub topic: u32,
@@ -97,6 +106,23 @@ pub struct ProgressMap {
     pub holes: Vec<Hole>,
     /// The first offset that the map says nothing about.
     pub end: i64,
+    /// Whether its writer still worked on the partition. It isn't after a hand-over.
+    pub is_in_use: bool,
+    /// How many recent owners have died in a row, up to [`ProgressMap::CRASHES_MAX`].
+    pub crashes: u8,
+    /// When a call for the topic last succeeded.
+    pub last_success: Option<Time>,
+    /// The records that wait in a retry topic, if any do.
+    pub parked: Option<Parked>,
+}
+
+/// Where a partition's parked records are.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Parked {
+    /// How many there are; not 0.
+    pub count: u32,
+    /// The retry topic.
+    pub topic: Arc<str>,
 }
 
 /// Why a commit's metadata was not used.
@@ -126,6 +152,9 @@ pub fn fingerprint(topic_id: u128) -> u32 {
 }
 
 impl ProgressMap {
+    /// Crashes aren't counted beyond this.
+    pub const CRASHES_MAX: u8 = (1 << CRASHES_BITS) - 1;
+
     /// The offset to commit: that of the lowest unfinished record.
     pub fn base(&self) -> i64 {
         self.holes.first().map_or(self.end, |hole| hole.offset)
@@ -153,7 +182,7 @@ impl ProgressMap {
 
     /// How many of the holes fit.
     fn fitting(&self, length: usize) -> usize {
-        let mut room = capacity_bits(length);
+        let mut room = capacity_bits(length, self.parked.as_ref().map_or("", |parked| &parked.topic));
         let fits = |&(gap, reference): &(u64, u64)| {
             let bits =
                 number_bits(gap) + number_bits(reference) + if reference == NEW_HISTORY { HISTORY_BITS } else { 0 };
@@ -173,11 +202,12 @@ impl ProgressMap {
         })
     }
 
-    /// Gives one history to all holes that agree in their attempts, in being given up or not, and in `likeness`.
+    /// Gives one history to all holes that agree in their attempts, suspicion and kind of standing, and in `likeness`.
     fn share_histories<L: Ord>(&mut self, likeness: impl Fn(History, Time) -> L) {
+        let exactly = |history: History| (history.attempts, history.suspicion, history.is_blank());
         let class = |(history, standing): (History, Standing)| match standing {
-            Standing::Due(due) => (history.attempts, None, likeness(history, due)),
-            given_up => (history.attempts, Some(given_up), likeness(history, Time::default())),
+            Standing::Due(due) => (exactly(history), None, likeness(history, due)),
+            other => (exactly(history), Some(other), likeness(history, Time::default())),
         };
         let mut shared = BTreeMap::new();
         for failed @ (history, standing) in self.holes.iter().filter_map(|hole| hole.failed) {
@@ -197,6 +227,14 @@ impl ProgressMap {
         bits.fixed(self.topic.into(), 32);
         for number in [self.base() as u64, self.began.into(), now.millis(), (self.end - self.base()) as u64] {
             bits.number(number);
+        }
+        bits.fixed(self.is_in_use.into(), 1);
+        bits.fixed(self.crashes.into(), CRASHES_BITS);
+        bits.fixed(self.last_success.is_some().into(), 1);
+        self.last_success.into_iter().for_each(|time| write_age(&mut bits, time, written));
+        bits.number(self.parked.as_ref().map_or(0, |parked| parked.count.into()));
+        if let Some(Parked { topic, .. }) = &self.parked {
+            [topic.len() as u8].into_iter().chain(topic.bytes()).for_each(|byte| bits.fixed(byte.into(), 8));
         }
         bits.number(self.holes.len() as u64);
         for (hole, (gap, reference)) in self.holes.iter().zip(self.codes()) {
@@ -233,24 +271,32 @@ fn age_origin(written: Time) -> u64 {
     written.millis() / 1000 + 1
 }
 
+/// Times are rounded up, so that neither a retry nor a deadline comes early.
+fn write_age(bits: &mut BitWriter, time: Time, written: Time) {
+    bits.fixed(age_origin(written).saturating_sub(time.micros().div_ceil(1_000_000)), AGE_SECONDS_BITS);
+}
+
+fn read_age(bits: &mut BitReader<'_>, written: Time, now: Time) -> Option<Time> {
+    let age = bits.fixed(AGE_SECONDS_BITS)?;
+    let seconds = if age == (1 << AGE_SECONDS_BITS) - 1 { 0 } else { age_origin(written).saturating_sub(age) };
+    Some(Time::from_epoch(Duration::from_secs(seconds)).minus(written.since(now)))
+}
+
 fn write_failed(bits: &mut BitWriter, history: History, standing: Standing, written: Time) {
     bits.fixed(history.attempts.into(), ATTEMPTS_BITS);
     bits.fixed(history.immediates.into(), IMMEDIATES_BITS);
     bits.fixed(history.backoffs.into(), BACKOFFS_BITS);
-    // Times are rounded up, so that neither a retry nor a deadline comes early.
-    let first_failure = history.first_failure.micros().div_ceil(1_000_000);
-    bits.fixed(age_origin(written).saturating_sub(first_failure), AGE_SECONDS_BITS);
-    match standing {
-        Standing::Due(due) => {
-            bits.fixed(0, 1);
-            bits.fixed(due.micros().div_ceil(1000).saturating_sub(written.millis()), STANDING_BITS);
-        }
+    write_age(bits, history.first_failure, written);
+    bits.fixed(history.suspicion.to_bits(), Suspicion::BITS);
+    let (kind, detail) = match standing {
+        Standing::Due(due) => (0, due.micros().div_ceil(1000).saturating_sub(written.millis())),
         Standing::GivenUp { reason, rule } => {
-            bits.fixed(1, 1);
-            bits.fixed(reason as u64, REASON_BITS);
-            bits.fixed(rule.map_or(0, |index| index as u64 + 1), STANDING_BITS - REASON_BITS);
+            (1, rule.map_or(0, |index| index as u64 + 1) << REASON_BITS | reason as u64)
         }
-    }
+        Standing::Named { is_alone } => (2, is_alone.into()),
+    };
+    bits.fixed(kind, 2);
+    bits.fixed(detail, STANDING_BITS);
 }
 
 fn read_map(bits: &mut BitReader<'_>, now: Time) -> Option<ProgressMap> {
@@ -259,6 +305,16 @@ fn read_map(bits: &mut BitReader<'_>, now: Time) -> Option<ProgressMap> {
     let began = u32::try_from(bits.number()?).ok()?;
     let written = Time::from_millis(bits.number()?);
     let end = base.checked_add_unsigned(bits.number()?)?;
+    let (is_in_use, crashes) = (bits.fixed(1)? == 1, bits.fixed(CRASHES_BITS)? as u8);
+    let last_success = if bits.fixed(1)? == 1 { Some(read_age(bits, written, now)?) } else { None };
+    let parked = match u32::try_from(bits.number()?).ok()? {
+        0 => None,
+        count => {
+            let name: String =
+                (0..bits.fixed(8)?).map(|_| Some(char::from(bits.fixed(8)? as u8))).collect::<Option<_>>()?;
+            Some(Parked { count, topic: is_topic_name(&name).then(|| name.into())? })
+        }
+    };
     let (mut holes, mut histories) = (Vec::new(), Vec::new());
     let mut previous = base - 1;
     for _ in 0..bits.number()? {
@@ -271,21 +327,26 @@ fn read_map(bits: &mut BitReader<'_>, now: Time) -> Option<ProgressMap> {
         holes.push(Hole { offset, failed });
         previous = offset;
     }
-    Some(ProgressMap { topic, began, holes, end }).filter(|map| map.base() == base)
+    Some(ProgressMap { topic, began, holes, end, is_in_use, crashes, last_success, parked })
+        .filter(|map| map.base() == base)
 }
 
 fn read_failed(bits: &mut BitReader<'_>, written: Time, now: Time) -> Option<(History, Standing)> {
-    let skew = written.since(now);
-    let attempts = bits.fixed(ATTEMPTS_BITS)? as u32;
-    let immediates = bits.fixed(IMMEDIATES_BITS)? as u8;
-    let backoffs = bits.fixed(BACKOFFS_BITS)? as u8;
-    let seconds = age_origin(written).saturating_sub(bits.fixed(AGE_SECONDS_BITS)?);
-    let first_failure = Time::from_epoch(Duration::from_secs(seconds)).minus(skew);
-    let standing = if bits.fixed(1)? == 0 {
-        Standing::Due((written + Duration::from_millis(bits.fixed(STANDING_BITS)?)).minus(skew))
-    } else {
-        let reason = *Reason::ALL.get(bits.fixed(REASON_BITS)? as usize)?;
-        Standing::GivenUp { reason, rule: (bits.fixed(STANDING_BITS - REASON_BITS)? as usize).checked_sub(1) }
+    let history = History {
+        attempts: bits.fixed(ATTEMPTS_BITS)? as u32,
+        immediates: bits.fixed(IMMEDIATES_BITS)? as u8,
+        backoffs: bits.fixed(BACKOFFS_BITS)? as u8,
+        first_failure: read_age(bits, written, now)?,
+        suspicion: Suspicion::from_bits(bits.fixed(Suspicion::BITS)?),
     };
-    Some((History { attempts, immediates, backoffs, first_failure }, standing))
+    let standing = match (bits.fixed(2)?, bits.fixed(STANDING_BITS)?) {
+        (0, wait) => Standing::Due((written + Duration::from_millis(wait)).minus(written.since(now))),
+        (1, detail) => Standing::GivenUp {
+            reason: *Reason::ALL.get(detail as usize % (1 << REASON_BITS))?,
+            rule: ((detail >> REASON_BITS) as usize).checked_sub(1),
+        },
+        (2, alone) => Standing::Named { is_alone: alone == 1 },
+        _ => return None,
+    };
+    Some((history, standing))
 }

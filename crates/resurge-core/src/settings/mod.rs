@@ -42,7 +42,7 @@ pub struct Settings {
     /// How long running calls get to finish when the process stops or a partition moves.
     #[serde(deserialize_with = "units::duration")]
     pub shutdown_timeout: Duration,
-    /// Whether to create missing dead-letter topics, and let the broker create those emitted to. Never a source.
+    /// Whether to create missing retry and dead-letter topics, and let the broker create those emitted to. Never a source.
     pub create_topics: bool,
     /// How the handler is called.
     pub handler: Handler,
@@ -50,6 +50,8 @@ pub struct Settings {
     pub retry: Retry,
     /// Where records go that can't succeed.
     pub dead_letter: DeadLetter,
+    /// What happens when the handler fails for every record.
+    pub outage: Outage,
     /// Rules that classify failures. The first match wins.
     pub rule: Vec<Rule>,
     /// Overrides for single topics.
@@ -59,6 +61,9 @@ pub struct Settings {
     /// librdkafka properties. Any that would break a promise is refused.
     #[serde(deserialize_with = "kafka::properties")]
     pub kafka: BTreeMap<String, Secret>,
+    /// Take no new records, and stop once none waits. It is no key of the file.
+    #[serde(skip)]
+    pub drain: bool,
 }
 
 impl Default for Settings {
@@ -78,10 +83,12 @@ impl Default for Settings {
             handler: Handler::default(),
             retry: Retry::default(),
             dead_letter: DeadLetter::default(),
+            outage: Outage::default(),
             rule: Vec::new(),
             topic: BTreeMap::new(),
             admin: Admin::default(),
             kafka: BTreeMap::new(),
+            drain: false,
         }
     }
 }
@@ -145,11 +152,13 @@ pub enum GiveUp {
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Layout {
+    /// In place if the wait is short, and else in the retry topic.
+    Journal,
     /// In place, with no retry topic.
     None,
 }
 
-/// `[handler]`. The library reads `timeout` and `rate`; the rest describes the binary's handlers.
+/// `[handler]`. The library reads `timeout`, `rate` and `batch`; the rest describes the binary's handlers.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 #[non_exhaustive]
@@ -161,7 +170,7 @@ pub struct Handler {
     /// How long a call may take. Default: 30 s.
     #[serde(deserialize_with = "units::some_duration")]
     pub timeout: Option<Duration>,
-    /// Records per call, which is 1.
+    /// The most records in a call. Default: 1, or 100 for the library's batch handlers.
     pub batch: Option<u32>,
     /// The `Content-Type` when the record has no such header. Default: `application/octet-stream`.
     pub content_type: Option<String>,
@@ -243,7 +252,7 @@ macro_rules! with_retry_settings {
 
             /// The retry settings made here, with `base` filling the gaps.
             pub(crate) fn retry_or(&self, base: &Retry) -> Retry {
-                Retry { $($field: self.$field.or(base.$field),)* layout: base.layout }
+                Retry { $($field: self.$field.or(base.$field),)* ..base.clone() }
             }
         }
     };
@@ -252,8 +261,37 @@ macro_rules! with_retry_settings {
 with_retry_settings! {
     /// `[retry]`. What is unset comes from the enclosing level, and at last from the default.
     Retry {
-        /// Where records wait.
+        /// Where records wait. Default: the journal.
         pub layout: Option<Layout>,
+        /// The retry topic, in which `{topic}` and `{group}` are filled in. Default: `{topic}-{group}-retry`.
+        pub topic: Option<String>,
+        /// A longer wait is parked in the retry topic. Default: 5 s.
+        #[serde(deserialize_with = "units::some_duration")]
+        pub park_after: Option<Duration>,
+        /// The most records that this process parks. Default: 1,000,000.
+        pub max_parked: Option<usize>,
+    }
+}
+
+impl Retry {
+    /// Sets where records wait.
+    pub fn layout(self, layout: Layout) -> Self {
+        Self { layout: Some(layout), ..self }
+    }
+
+    /// Names the retry topic.
+    pub fn topic(self, topic: impl Into<String>) -> Self {
+        Self { topic: Some(topic.into()), ..self }
+    }
+
+    /// Sets the longest wait that stays in place.
+    pub fn park_after(self, wait: Duration) -> Self {
+        Self { park_after: Some(wait), ..self }
+    }
+
+    /// Sets the most records that this process parks.
+    pub fn max_parked(self, records: usize) -> Self {
+        Self { max_parked: Some(records), ..self }
     }
 }
 
@@ -298,6 +336,28 @@ pub struct DeadLetter {
     /// The retention of a topic that resurge creates. Default: for ever.
     #[serde(deserialize_with = "units::some_duration")]
     pub retention: Option<Duration>,
+    /// The part of a topic's last 1,000 records, from 0 to 1, above which it pauses rather than write another.
+    #[serde(deserialize_with = "units::some_percentage")]
+    pub limit: Option<f64>,
+}
+
+/// `[outage]`.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+#[non_exhaustive]
+pub struct Outage {
+    /// The time between calls in an outage.
+    #[serde(deserialize_with = "units::duration")]
+    pub probe: Duration,
+    /// After this long, attempts and deadlines run again. Default: never.
+    #[serde(deserialize_with = "units::some_duration")]
+    pub limit: Option<Duration>,
+}
+
+impl Default for Outage {
+    fn default() -> Self {
+        Self { probe: Duration::from_secs(1), limit: None }
+    }
 }
 
 /// `[topic.NAME]`: what differs for one topic.

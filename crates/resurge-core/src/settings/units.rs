@@ -21,6 +21,7 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
 
 const DURATION: &str = r#"a duration with its unit, such as "250ms", "30s", "5m", "24h" or "7d""#;
 const SIZE: &str = r#"a size with its unit, such as "128MiB" or "1GiB""#;
+const PERCENTAGE: &str = r#"a percentage from "0%" to "100%""#;
 const RATE: &str = r#"a rate above zero, such as "200/s", "30/m" or "5/10s""#;
 
 /// So many calls in so much time.
@@ -61,6 +62,15 @@ pub(super) fn some_duration<'de, D: Deserializer<'de>>(deserializer: D) -> Resul
 
 pub(super) fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
     deserializer.deserialize_str(Text(SIZE, parse_size))
+}
+
+pub(super) fn some_percentage<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<f64>, D::Error> {
+    let parse = |text: &str| {
+        let percent = text.trim().strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok());
+        let percent = percent.filter(|percent| (0.0..=100.0).contains(percent));
+        percent.map(|percent| Some(percent / 100.0)).ok_or_else(|| format!("{text:?} is not {PERCENTAGE}"))
+    };
+    deserializer.deserialize_str(Text(PERCENTAGE, parse))
 }
 
 /// Reads a string with a parser, and describes the expected form when it meets a bare number.

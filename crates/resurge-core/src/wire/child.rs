@@ -1,4 +1,4 @@
-//! The calls that a command handler's child hasn't answered, and whose fault it is when it hangs or dies.
+//! The calls that a command handler's child hasn't answered, and whose fault it is when it hangs.
 //!
 //! A child may take one line at a time, so a call can sit in the pipe behind others. Its timeout therefore starts
 //! again with each answer, until a later call has been answered, which shows that the child has read it.
@@ -87,15 +87,9 @@ impl<T> Unanswered<T> {
         Expiry { failed, is_hung: false }
     }
 
-    /// The child has ended, as `report` describes.
-    ///
-    /// The oldest call, which a child that takes one at a time was working on, uses an attempt. The others don't,
-    /// and nor does any if no child has ever answered, since the program itself is then the suspect.
+    /// The child has ended, as `report` describes. The engine finds out which record, if any, is to blame.
     pub fn exited(&mut self, report: &str) -> Vec<(T, Failure)> {
-        let failure = Failure::new("HandlerExited", report);
-        let suspect = if self.highest_answered > 0 { self.calls.pop_first() } else { None };
-        let blamed = suspect.map(|(_, (_, reply))| (reply, failure.clone()));
-        blamed.into_iter().chain(self.abandon(&failure)).collect()
+        self.abandon(&Failure::new("HandlerExited", report).death())
     }
 
     /// Drops every call without a verdict, for its caller to send to the next child.
@@ -155,10 +149,11 @@ mod tests {
     }
 
     #[test]
-    fn a_death_blames_a_record_only_if_the_program_has_worked() {
-        assert_eq!(verdicts(&sent(2).exited("")), [(1, Verdict::Unavailable), (2, Verdict::Unavailable)]);
+    fn a_death_uses_no_attempt_and_makes_every_unanswered_call_a_suspect() {
         let mut calls = sent(3);
         calls.answer(at(1), 1);
-        assert_eq!(verdicts(&calls.exited("")), [(2, Verdict::Retry), (3, Verdict::Unavailable)]);
+        let failed = calls.exited("");
+        assert_eq!(verdicts(&failed), [(2, Verdict::Unavailable), (3, Verdict::Unavailable)]);
+        assert!(failed.iter().all(|(_, failure)| failure.is_death));
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde::Deserialize;
+use serde_json::value::RawValue;
 
 use crate::record::Delivery;
 use crate::verdict::{Failure, Output, Verdict};
@@ -32,6 +33,42 @@ pub fn write_record(id: u64, delivery: &Delivery, line: &mut Vec<u8>) {
         line.push(b'}');
     }
     line.extend_from_slice(b"]}\n");
+}
+
+/// A batch as a JSON array. Its records have the ids 1, 2 and so on.
+pub fn write_batch<'a>(deliveries: impl Iterator<Item = &'a Delivery> + Clone) -> Vec<u8> {
+    let mut body = Vec::with_capacity(deliveries.clone().map(|delivery| 256 + delivery.record.payload.size()).sum());
+    body.push(b'[');
+    for (delivery, id) in deliveries.zip(1..) {
+        write_record(id, delivery, &mut body);
+        body.pop();
+        body.push(b',');
+    }
+    body.pop_if(|last| *last == b',');
+    body.push(b']');
+    body
+}
+
+/// Reads the answers to a batch of `count` records, and gives each record's result in the batch's order.
+///
+/// An answer goes to the record whose id it has. If none has an id and there is one for each, they go in order.
+pub fn read_batch_answers(json: &[u8], count: usize) -> Result<Vec<Result<Vec<Output>, Failure>>, Failure> {
+    let objects = serde_json::from_slice::<Vec<&RawValue>>(json);
+    let objects = objects.map_err(|_| malformed("a batch's answer is empty, or an array of answers"))?;
+    let has_id = |object: &&RawValue| serde_json::from_str::<OnlyId>(object.get()).is_ok_and(|only| only.id.is_some());
+    let answers = objects.iter().map(|object| Answer::parse(object.get().as_bytes(), None));
+    if objects.len() == count && !objects.iter().any(has_id) {
+        return Ok(answers.map(|answer| answer.result).collect());
+    }
+    let mut results: Vec<_> = (0..count).map(|_| None).collect();
+    for Answer { id, result } in answers {
+        match id.and_then(|id| results.get_mut(usize::try_from(id).ok()?.checked_sub(1)?)) {
+            Some(place @ None) => *place = Some(result),
+            Some(twice) => *twice = Some(Err(malformed("its id is answered twice"))),
+            None => {}
+        }
+    }
+    Ok(results.into_iter().map(|result| result.unwrap_or_else(|| Err(Failure::missing_answer()))).collect())
 }
 
 /// Writes a field whose name is left open in `lead`, since bytes that aren't UTF-8 lengthen it.

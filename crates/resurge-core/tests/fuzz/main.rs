@@ -31,8 +31,8 @@ fn foreign_or_damaged_metadata_never_skips_a_record_or_panics() {
     let failed = standings.map(|standing| Some((History::new(targets::now()), standing)));
     let holes = [(0, failed[0]), (1, None), (9, failed[1])]
         .map(|(step, failed)| Hole { offset: targets::COMMITTED + step, failed });
-    let text =
-        ProgressMap { topic: 0, began: 0, holes: holes.into(), end: targets::COMMITTED + 20 }.encode(targets::now());
+    let text = ProgressMap { holes: holes.into(), end: targets::COMMITTED + 20, ..ProgressMap::default() }
+        .encode(targets::now());
     let sealed = base64::engine::general_purpose::URL_SAFE_NO_PAD.decode(&text["resurge1:".len()..]).unwrap();
     mutate(targets::progress_map, &[text.as_bytes(), &sealed[..sealed.len() - 4], b"{\"host\":\"spring\"}"]);
 }

@@ -17,6 +17,8 @@ pub use log::Log;
 pub struct Broker {
     /// Every source partition.
     pub logs: BTreeMap<PartitionId, Log>,
+    /// Each one's partition of its retry topic.
+    pub journals: BTreeMap<PartitionId, Log>,
     /// The group.
     pub group: Group,
 }
@@ -24,7 +26,7 @@ pub struct Broker {
 impl Broker {
     /// A broker with topics of these partition counts.
     pub fn new(partition_counts: &[usize], protocol: Protocol) -> Self {
-        let mut broker = Self { logs: BTreeMap::new(), group: Group::new(protocol) };
+        let mut broker = Self { logs: BTreeMap::new(), journals: BTreeMap::new(), group: Group::new(protocol) };
         for (topic, &count) in partition_counts.iter().enumerate() {
             (0..count).for_each(|_| _ = broker.add_partition(topic));
         }
@@ -40,8 +42,14 @@ impl Broker {
     pub fn add_partition(&mut self, topic: usize) -> PartitionId {
         let id = PartitionId { topic, partition: self.partition_count(topic) as i32 };
         self.logs.insert(id, Log::default());
+        self.journals.insert(id, Log::default());
         self.group.add_partition(id);
         id
+    }
+
+    /// A partition's journal.
+    pub fn journal(&mut self, id: PartitionId) -> &mut Log {
+        self.journals.get_mut(&id).expect("the partition exists")
     }
 
     /// A partition's log.

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use resurge_core::engine::{Commit, PartitionId, PartitionStatus};
+use resurge_core::plan::Plan;
 use resurge_core::policy::{History, Ladder};
 use resurge_core::progress::{ProgressMap, Standing};
 use resurge_core::record::Payload;
@@ -12,6 +13,7 @@ use resurge_core::time::Time;
 use resurge_core::verdict::Verdict;
 
 use super::Conditions;
+use super::journal::{Change, Journal};
 use crate::history::{Ending, Event, MemberId, Position};
 
 pub(super) struct Facts<'a> {
@@ -26,6 +28,18 @@ pub(super) struct Facts<'a> {
     pub faulty_until: Time,
     /// The commit that is being judged, decoded once.
     pub incoming: Option<ProgressMap>,
+    /// What the append or the trim that is being judged has done.
+    pub change: Change,
+    /// By member and topic.
+    pub guards: BTreeMap<(MemberId, usize), Guard>,
+    pub last_success: Option<Time>,
+}
+
+#[derive(Default)]
+pub(super) struct Guard {
+    pub is_open: bool,
+    /// The calls that have failed since one last succeeded.
+    pub failures: usize,
 }
 
 #[derive(Default)]
@@ -36,6 +50,7 @@ pub(super) struct Partition {
     /// The commit that its owner took over from.
     pub inherited: Option<ProgressMap>,
     pub expects_late_commit: bool,
+    pub journal: Journal,
     lanes: BTreeMap<Vec<u8>, usize>,
     disruptions: u32,
     assignments: u32,
@@ -79,6 +94,11 @@ pub(super) struct Record {
     immediates: u32,
     backoffs: i32,
     pub assignments_at_first_failure: u32,
+    /// Whether an outage may have given it attempts back, or a suspect's death may have used one.
+    pub is_recounted: bool,
+    /// When it was first in flight, or named, at a death; and at how many it may have been alone.
+    pub first_death: Option<Time>,
+    pub deaths: u32,
 }
 
 pub(super) struct Call {
@@ -107,6 +127,9 @@ impl<'a> Facts<'a> {
             stopping,
             faulty_until: Time::default(),
             incoming: None,
+            change: Change::default(),
+            guards: BTreeMap::new(),
+            last_success: None,
         }
     }
 
@@ -148,7 +171,18 @@ impl<'a> Facts<'a> {
 
     /// What must be known before an event is judged.
     pub fn prepare(&mut self, event: &Event) {
-        let Event::Committed(id, commit) = event else { return };
+        match event {
+            Event::Committed(id, commit) => self.prepare_commit(id, commit),
+            Event::Appended(id, record) => {
+                let Plan { topics, settings, .. } = self.conditions.plan;
+                self.change = self.partition(*id).journal.append(record, (&topics[id.topic].name, &settings.group));
+            }
+            Event::Trimmed(id, before) => self.change = self.partition(*id).journal.trim(*before),
+            _ => {}
+        }
+    }
+
+    fn prepare_commit(&mut self, id: &PartitionId, commit: &Commit) {
         self.incoming = Some(decode(commit));
         let partition = self.partitions.entry(*id).or_default();
         let starts_at_end = self.conditions.plan.settings.start == Start::Latest && !partition.is_new;
@@ -172,6 +206,12 @@ impl<'a> Facts<'a> {
                 partition.assignments += 1;
                 partition.inherited.clone_from(&partition.commit);
                 (partition.last_activity, partition.free_at) = (now, None);
+                let holes = partition.commit.iter().flat_map(|map| &map.holes).map(|hole| (hole.offset, hole.failed));
+                let all = holes.chain(partition.journal.parked.iter().map(|(&offset, &failed)| (offset, failed)));
+                let named = all.filter(|(_, failed)| matches!(failed, Some((_, Standing::Named { .. }))));
+                for offset in named.map(|(offset, _)| offset).collect::<Vec<_>>() {
+                    self.die(now, Position { partition: id, offset });
+                }
             }
             Event::CallStarted(member, position, attempt) => self.start_call(now, member, position, attempt),
             Event::CallEnded(member, position, ending) => self.end_call(now, member, position, ending),
@@ -186,6 +226,12 @@ impl<'a> Facts<'a> {
                 let commit = self.incoming.take();
                 let partition = self.partition(id);
                 (partition.commit, partition.expects_late_commit) = (commit, false);
+            }
+            Event::Guarded(member, topic, is_open) => {
+                self.guards.entry((member, topic)).or_default().is_open = is_open;
+                let failed = self.records.iter_mut().filter(|(position, _)| position.partition.topic == topic);
+                failed.for_each(|(_, record)| record.is_recounted |= record.call.is_some());
+                self.partitions.values_mut().for_each(|partition| partition.free_at = None);
             }
             Event::Observed(_, ref status, _) => {
                 let has_room = status.partitions.iter().map(|it| it.running).sum::<usize>()
@@ -207,7 +253,8 @@ impl<'a> Facts<'a> {
             }
             Event::Rejoined(member) => _ = self.ousted.remove(&member),
             Event::Stopping(member) => _ = self.stopping.insert(member),
-            Event::FellOut(_) | Event::Stopped(..) | Event::Note(_) => {}
+            Event::Appended(id, _) => self.partition(id).last_activity = now,
+            Event::Trimmed(..) | Event::FellOut(_) | Event::Stopped(..) | Event::Note(_) => {}
         }
     }
 
@@ -250,8 +297,24 @@ impl<'a> Facts<'a> {
             immediates: 0,
             backoffs: 0,
             assignments_at_first_failure: 0,
+            is_recounted: false,
+            first_death: None,
+            deaths: 0,
         };
         self.records.insert(position, record);
+    }
+
+    /// The record was in flight or named when a process died. The engine books that as an `unavailable` at most.
+    fn die(&mut self, now: Time, position: Position) {
+        let deadline = self.ladder(position, None).deadline;
+        let assignments = self.partition(position.partition).assignments;
+        let record = self.record(position);
+        (record.first_death, record.deaths) = (record.first_death.or(Some(now)), record.deaths + 1);
+        if record.first_failure.is_none() {
+            (record.first_failure, record.assignments_at_first_failure) = (Some(now), assignments);
+        }
+        (record.deadline, record.is_passable) =
+            (Some(record.deadline.map_or(deadline, |other| other.min(deadline))), true);
     }
 
     fn void(&mut self, position: Position) {
@@ -281,7 +344,7 @@ impl<'a> Facts<'a> {
             record.call.iter_mut().for_each(|call| call.disruptions = None);
             return;
         }
-        if is_disturbed {
+        if is_disturbed || record.is_recounted {
             (record.immediates, record.backoffs) = (0, 0);
         }
         record.call = Some(Call {
@@ -305,6 +368,16 @@ impl<'a> Facts<'a> {
         if let Some((lane, _)) = self.records[&position].lane {
             self.lanes[lane].running.take_if(|running| *running == (member, position.offset));
         }
+        let guard = self.guards.entry((member, position.partition.topic)).or_default();
+        let is_open = guard.is_open;
+        match ending {
+            Ending::Handled(_) => (guard.failures, self.last_success) = (0, Some(now)),
+            Ending::Died => self.die(now, position),
+            _ => {}
+        }
+        self.guards.entry((member, position.partition.topic)).or_default().failures +=
+            usize::from(!matches!(ending, Ending::Handled(_) | Ending::Cancelled));
+        self.record(position).is_recounted |= is_open;
         let due = match ending {
             Ending::Failed { verdict, rule, after } => self.fail(now, position, verdict, rule, after, is_zombie),
             _ => now,
@@ -379,7 +452,7 @@ impl<'a> Facts<'a> {
 
 /// A commit as a new owner would take it. Times in it stay as the writer's clock had them.
 fn decode(commit: &Commit) -> ProgressMap {
-    let plain = ProgressMap { topic: 0, began: 0, holes: Vec::new(), end: commit.offset };
+    let plain = ProgressMap { end: commit.offset, ..ProgressMap::default() };
     ProgressMap::decode(commit.offset, &commit.metadata, Time::MAX).unwrap_or(plain)
 }
 

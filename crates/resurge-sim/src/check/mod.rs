@@ -4,6 +4,7 @@
 //! by the same ones.
 
 mod facts;
+mod journal;
 mod promises;
 
 use std::fmt;

@@ -49,16 +49,26 @@ fn unended<'a>(facts: &'a Facts<'_>, partition: PartitionId) -> impl Iterator<It
         .flat_map(move |it| it.unended.iter().map(move |&offset| Position { partition, offset }))
 }
 
-/// No commit covers a record that hasn't ended, and nothing is dropped unless a setting says so.
+/// A record that hasn't ended is in the journal or is left out of the commit, and nothing is dropped unless a setting says so.
 pub(super) fn no_loss(facts: &Facts<'_>, _: Time, event: Option<&Event>) -> Checked {
     match (event, &facts.incoming) {
         (Some(Event::Committed(partition, _)), Some(map)) => {
             for position in unended(facts, *partition).take_while(|position| position.offset < map.end) {
                 require!(
-                    !covers(map, position.offset),
+                    !covers(map, position.offset)
+                        || facts.partitions[partition].journal.parked.contains_key(&position.offset),
                     position,
-                    "is committed, and is neither handled nor dead-lettered"
+                    "is committed, and is neither handled, dead-lettered nor parked"
                 );
+            }
+        }
+        (Some(Event::Appended(id, _) | Event::Trimmed(id, _)), _) => {
+            for position in facts.change.drops.iter().map(|&offset| Position { partition: *id, offset }) {
+                let record = &facts.records[&position];
+                // One that was parked may have been deleted from the source since, and is still owed its call.
+                let is_owed = record.ended.is_none()
+                    && facts.partitions[id].commit.as_ref().is_some_and(|map| covers(map, position.offset));
+                require!(!is_owed, position, "leaves the journal, and is neither handled nor dead-lettered");
             }
         }
         (Some(Event::CallStarted(_, position, _) | Event::DeadLettered(position, ..)), _) => {
@@ -124,6 +134,12 @@ pub(super) fn bounded_attempts(facts: &Facts<'_>, _: Time, event: Option<&Event>
 
     let committed = failure_in(&facts.partitions[&position.partition].commit, position.offset)
         .map_or(0, |(history, _)| history.attempts);
+    // A record that the source has deleted comes back from the journal, as that last had it.
+    if facts.records[&position].is_recounted || (facts.records[&position].is_void && facts.is_disturbed(position)) {
+        return Ok(());
+    }
+    let parked = facts.partitions[&position.partition].journal.parked.get(&position.offset).copied().flatten();
+    let committed = committed.max(parked.map_or(0, |(history, _)| history.attempts));
     require!(attempt > committed, position, "gets attempt {attempt}, though {committed} are committed as used");
     let Some(call) = facts.records[&position].call.as_ref().filter(|_| !facts.is_disturbed(position)) else {
         return Ok(());
@@ -153,13 +169,17 @@ pub(super) fn bounded_attempts(facts: &Facts<'_>, _: Time, event: Option<&Event>
 pub(super) fn never_early(facts: &Facts<'_>, now: Time, event: Option<&Event>) -> Checked {
     let Some((position, _)) = owners_call(facts, event) else { return Ok(()) };
     let (is_disturbed, clocks_differ) = (facts.is_disturbed(position), facts.conditions.clocks_differ);
-    let inherited = failure_in(&facts.partitions[&position.partition].inherited, position.offset);
+    let partition = &facts.partitions[&position.partition];
+    let inherited = failure_in(&partition.inherited, position.offset);
+    let inherited = inherited.or(partition.journal.parked.get(&position.offset).copied().flatten());
     let due = match (&facts.records[&position].call, inherited) {
         _ if facts.may_have_restarted(position)
             || (clocks_differ && (is_disturbed || facts.has_moved_since_call(position))) =>
         {
             return Ok(());
         }
+        // A refund starts the delays anew, and calls a record that was at its cap at once.
+        (Some(call), _) if facts.records[&position].is_recounted => call.ended,
         (Some(call), _) if !is_disturbed => call.due,
         // A map rounds due times up, and a crowded one shares the latest.
         (Some(call), Some((_, Standing::Due(due)))) => call.due.min(due.minus(Duration::from_millis(1))),
@@ -177,12 +197,18 @@ pub(super) fn no_bystanders(facts: &Facts<'_>, now: Time, event: Option<&Event>)
             let is_deserved = match reason {
                 Reason::Invalid => record.was_invalid,
                 Reason::Exhausted => record.was_exhausted,
+                Reason::Crash => record.deaths >= 2 && facts.last_success >= record.first_death,
                 _ => record.first_failure.zip(record.deadline).is_some_and(|(first, deadline)| {
                     now >= first + deadline
                         || (facts.conditions.clocks_differ && facts.has_moved_since_first_failure(*position))
                 }),
             };
             require!(is_deserved, *position, "is given up as {reason}, which its own failures don't make it");
+        }
+        Some(&Event::Guarded(member, topic, true)) => {
+            let failures = facts.guards.get(&(member, topic)).map_or(0, |guard| guard.failures);
+            let is_inherited = facts.records.values().any(|record| record.deaths > 0);
+            require!(failures >= 3 || is_inherited, None, "m{member} holds everything up over {failures} failures");
         }
         Some(Event::Observed(_, status, _)) if facts.conditions.plan.rates.is_empty() => {
             let has_room = status.partitions.iter().map(|it| it.running).sum::<usize>()
@@ -243,9 +269,13 @@ pub(super) fn clean_hand_over(facts: &Facts<'_>, _: Time, event: Option<&Event>)
             position,
             "runs again, though it had ended and there was no fault"
         );
-        let is_committed =
-            facts.partitions[&position.partition].commit.as_ref().is_some_and(|map| covers(map, position.offset));
-        require!(!is_committed, position, "runs again, though it is committed");
+        let partition = &facts.partitions[&position.partition];
+        let is_committed = partition.commit.as_ref().is_some_and(|map| covers(map, position.offset));
+        require!(
+            !is_committed || partition.journal.parked.contains_key(&position.offset),
+            position,
+            "runs again, though it is committed"
+        );
     }
     match event {
         Some(Event::Committed(id, commit)) => {
@@ -277,8 +307,19 @@ pub(super) fn bounded_memory(facts: &Facts<'_>, _: Time, event: Option<&Event>) 
 }
 
 pub(super) fn faithful_copies(facts: &Facts<'_>, _: Time, event: Option<&Event>) -> Checked {
-    if let Some(Event::DeadLettered(position, _, copy)) = event {
-        require!(*copy == facts.records[position].payload, *position, "differs from its dead letter");
+    match (event, facts.change.parks) {
+        (Some(Event::DeadLettered(position, _, copy)), _) => {
+            require!(*copy == facts.records[position].payload, *position, "differs from its dead letter");
+        }
+        (Some(Event::Appended(partition, record)), Some(offset)) => {
+            let position = Position { partition: *partition, offset };
+            require!(
+                record.payload.without_last_header() == facts.records[&position].payload,
+                position,
+                "differs from its parked copy"
+            );
+        }
+        _ => {}
     }
     Ok(())
 }
@@ -287,7 +328,7 @@ pub(super) fn faithful_copies(facts: &Facts<'_>, _: Time, event: Option<&Event>)
 pub(super) fn never_silently_stuck(facts: &Facts<'_>, now: Time, event: Option<&Event>) -> Checked {
     match event {
         Some(Event::Observed(member, status, _)) if now > facts.faulty_until + QUIET => {
-            for observed in status.partitions.iter().filter(|it| it.unfinished > 0 && it.running == 0) {
+            for observed in status.partitions.iter().filter(|it| it.unfinished + it.parked > 0 && it.running == 0) {
                 let id = facts.partition_of(observed);
                 let has_moved = facts.partitions[&id].last_activity + QUIET > now;
                 let is_explained = observed.problem.is_some() || !observed.delayed.is_empty();
@@ -307,6 +348,10 @@ pub(super) fn never_silently_stuck(facts: &Facts<'_>, now: Time, event: Option<&
                     .as_ref()
                     .is_some_and(|map| map.base() > position.offset);
                 require!(is_committed, position, "was never committed");
+            }
+            for (&partition, facts) in &facts.partitions {
+                let parked = facts.journal.parked.keys().next().map(|&offset| Position { partition, offset });
+                require!(parked.is_none(), parked, "is still parked");
             }
         }
         _ => {}

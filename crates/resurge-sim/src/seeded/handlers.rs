@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use resurge_core::engine::{Call, PartitionId};
+use resurge_core::record::Delivery;
 use resurge_core::time::Time;
 use resurge_core::verdict::{Failure, Outcome, Output, Verdict};
 
@@ -31,12 +32,19 @@ pub(super) enum Trouble {
     /// An error that goes to the rules.
     Ruled,
     Hangs,
+    /// It kills the member's own process.
+    Kills,
+    /// It kills the process that the member calls, along with the calls that start meanwhile.
+    KillsHandler,
 }
 
 pub(super) struct Scripted {
     rng: fastrand::Rng,
     scripts: BTreeMap<Position, Script>,
-    pub down_until: Time,
+    /// Until when every call fails, and with what verdict.
+    pub down: (Time, Verdict),
+    dead_until: Time,
+    is_fatal: bool,
 }
 
 impl Scripted {
@@ -44,23 +52,26 @@ impl Scripted {
         Self {
             rng: fastrand::Rng::with_seed(seed.rotate_left(32)),
             scripts: BTreeMap::new(),
-            down_until: Time::default(),
+            down: (Time::EPOCH, Verdict::Ok),
+            dead_until: Time::EPOCH,
+            is_fatal: false,
         }
     }
 
     pub fn add(&mut self, position: Position, script: Script) {
         self.scripts.insert(position, script);
     }
-}
 
-impl Handlers for Scripted {
-    fn start(&mut self, now: Time, call: Call) -> Option<(Duration, Outcome)> {
-        let partition = PartitionId { topic: call.topic, partition: call.delivery.source.partition };
-        let script = self.scripts.get_mut(&Position { partition, offset: call.delivery.record.offset })?;
+    fn answer(&mut self, now: Time, topic: usize, delivery: &Delivery) -> Option<(Duration, Outcome)> {
+        let partition = PartitionId { topic, partition: delivery.source.partition };
+        let script = self.scripts.get_mut(&Position { partition, offset: delivery.record.offset })?;
         let takes = script.call_time_max.mul_f64(self.rng.f64());
         let failure = Failure::new("Scripted", "");
-        if now < self.down_until {
-            return Some((takes, failure.fallback(Verdict::Unavailable).into()));
+        if now < self.down.0 {
+            return Some((takes, failure.fallback(self.down.1).into()));
+        }
+        if now < self.dead_until {
+            return Some((self.dead_until.since(now), failure.verdict(Verdict::Unavailable).death().into()));
         }
         if script.failures == 0 {
             let output = |index: usize| Output::to("out").header(OUTPUT_INDEX_HEADER, index.to_string());
@@ -70,7 +81,15 @@ impl Handlers for Scripted {
         let failure = match script.trouble {
             Trouble::Always(verdict) => failure.verdict(verdict),
             Trouble::Ruled => Failure::new(RULED_ERROR, ""),
-            Trouble::Hangs => return Some((Duration::MAX, Outcome::Cancelled)),
+            Trouble::Hangs => return Some((Duration::MAX, Failure::new("Hang", "").into())),
+            Trouble::Kills => {
+                self.is_fatal = true;
+                failure
+            }
+            Trouble::KillsHandler => {
+                self.dead_until = now + takes;
+                failure.verdict(Verdict::Unavailable).death()
+            }
             Trouble::Mixed => {
                 let verdicts = [Verdict::Transient, Verdict::Retry, Verdict::Unavailable, Verdict::Later];
                 let failure = failure.verdict(verdicts[self.rng.usize(..verdicts.len())]);
@@ -78,5 +97,26 @@ impl Handlers for Scripted {
             }
         };
         Some((takes, failure.into()))
+    }
+}
+
+impl Handlers for Scripted {
+    fn start(&mut self, now: Time, call: Call) -> Option<(Duration, Outcome)> {
+        let deliveries = [&call.delivery].into_iter().chain(&call.rest);
+        let (takes, mut outcomes): (Vec<_>, Vec<_>) =
+            deliveries.map(|it| self.answer(now, call.topic, it)).collect::<Option<_>>()?;
+        // A handler may give up on a whole batch at its first failure, and one that dies has no choice.
+        let is_whole = self.rng.bool();
+        let ends_all = |outcome: &Outcome| matches!(outcome, Outcome::Failed(failure) if is_whole || failure.is_death);
+        let outcome = match outcomes.iter().position(ends_all) {
+            Some(failed) => outcomes.swap_remove(failed),
+            None if outcomes.len() == 1 => outcomes.swap_remove(0),
+            None => Outcome::Each(outcomes),
+        };
+        Some((takes.into_iter().max()?, outcome))
+    }
+
+    fn is_fatal(&mut self) -> bool {
+        std::mem::take(&mut self.is_fatal)
     }
 }

@@ -11,6 +11,7 @@ use std::time::Duration;
 use resurge_core::engine::PartitionId;
 use resurge_core::plan::Plan;
 use resurge_core::time::{Human, Time};
+use resurge_core::verdict::Reason;
 
 use crate::broker::Broker;
 use crate::check::{Conditions, Violation, check};
@@ -51,6 +52,14 @@ pub struct Totals {
     pub full_maps: u64,
     /// Statuses that showed a partition paused for memory.
     pub pauses: u64,
+    /// Entries stored in journals.
+    pub entries: u64,
+    /// Trims of journals.
+    pub trims: u64,
+    /// Guards that opened.
+    pub outages: u64,
+    /// Dead letters of records that killed a process.
+    pub killers: u64,
 }
 
 impl Totals {
@@ -59,7 +68,13 @@ impl Totals {
         for (_, event) in history {
             match event {
                 Event::CallStarted(..) => self.calls += 1,
-                Event::DeadLettered(..) => self.dead_letters += 1,
+                Event::DeadLettered(_, reason, _) => {
+                    self.dead_letters += 1;
+                    self.killers += u64::from(*reason == Reason::Crash);
+                }
+                Event::Appended(..) => self.entries += 1,
+                Event::Trimmed(..) => self.trims += 1,
+                Event::Guarded(_, _, true) => self.outages += 1,
                 Event::Assigned(..) => self.take_overs += 1,
                 Event::Disrupted(_) => self.disruptions += 1,
                 Event::Observed(_, status, _) => {
@@ -193,7 +208,7 @@ impl<'a> Play<'a> {
         }
         let limit = self.world.now() + SETTLING_TIME_MAX;
         while self.world.now() < limit {
-            if self.world.has_no_lag() && self.world.is_quiet() {
+            if self.world.has_no_lag() && self.world.has_none_parked() && self.world.is_quiet() {
                 return true;
             }
             self.run_until(self.supervise_at);
@@ -236,9 +251,9 @@ impl<'a> Play<'a> {
                 self.wanted_members = (self.wanted_members + self.rng.usize(..2)).min(4);
                 self.start_member();
             }
-            (Happening::HandlerOutage(lasts), _) => {
-                world.note(|| format!("FAULT: the handler is unavailable for {}", Human(*lasts)));
-                world.handlers.down_until = world.now() + *lasts;
+            (Happening::HandlerOutage(lasts, verdict), _) => {
+                world.note(|| format!("FAULT: every call fails as {verdict} for {}", Human(*lasts)));
+                world.handlers.down = (world.now() + *lasts, *verdict);
             }
             (Happening::Retention, _) => {
                 let end = world.broker.log(partition).end();

@@ -8,7 +8,7 @@ use std::time::Duration;
 use resurge_core::plan::Plan;
 use resurge_core::progress::LENGTH_MAX;
 use resurge_core::record::{Headers, Payload};
-use resurge_core::settings::{GiveUp, Ordering, Rate, Retry, Rule, Settings, Start};
+use resurge_core::settings::{GiveUp, Layout, Ordering, Rate, Retry, Rule, Settings, Start};
 use resurge_core::verdict::Verdict;
 
 use super::handlers::{RULED_ERROR, Script, Trouble};
@@ -41,7 +41,7 @@ pub(super) enum Happening {
     Crash(u32),
     Freeze(Duration),
     Evict(bool),
-    HandlerOutage(Duration),
+    HandlerOutage(Duration, Verdict),
     Retention,
     Compaction,
     Cluster(Fault),
@@ -91,6 +91,13 @@ impl Draw {
             .insert("max.poll.interval.ms".to_owned(), timing.rebalance_timeout.as_millis().to_string().into());
         let give_up = [GiveUp::Skip, GiveUp::Hold, GiveUp::Stop].get(self.0.usize(..12)).copied();
         settings.retry = self.retry().give_up(give_up.unwrap_or(GiveUp::DeadLetter));
+        settings.retry.layout = self.percent(15).then_some(Layout::None);
+        settings.retry.park_after = Some(self.one_of(&[0, 0, 300, 2000].map(Duration::from_millis)));
+        settings.retry.max_parked = self.percent(15).then(|| self.0.usize(..5));
+        settings.outage.probe = self.one_of(&[50, 1000].map(Duration::from_millis));
+        settings.outage.limit = self.percent(20).then(|| self.millis(0..=5000));
+        settings.handler.batch =
+            (settings.ordering != Ordering::Partition && self.percent(20)).then(|| self.0.u32(2..10));
         if self.percent(30) {
             let mut rule = Rule::default().verdict(self.one_of(&[
                 Verdict::Ok,
@@ -104,7 +111,7 @@ impl Draw {
         settings
     }
 
-    fn script(&mut self, failing: u32, call_time_max: Duration, emitting: u32) -> Script {
+    fn script(&mut self, failing: u32, call_time_max: Duration, emitting: u32, killing: u32) -> Script {
         let troubles = [
             Trouble::Always(Verdict::Transient),
             Trouble::Always(Verdict::Retry),
@@ -117,6 +124,9 @@ impl Draw {
         ];
         let (trouble, failures) = match self.percent(failing) {
             true if self.percent(2) => (Trouble::Always(Verdict::Stop), 1),
+            true if self.percent(killing) => {
+                (self.one_of(&[Trouble::Kills, Trouble::KillsHandler]), self.one_of(&[1, 3, 12]))
+            }
             true => (self.one_of(&troubles), self.one_of(&[1, 1, 2, 3, 6, 40])),
             false => (Trouble::Mixed, 0),
         };
@@ -139,7 +149,7 @@ impl Draw {
     ) -> Vec<(Duration, Happening)> {
         let (call_time_max, emitting) =
             (self.one_of(&[0, 5, 50, 300].map(Duration::from_millis)), self.one_of(&[0, 0, 30]));
-        let backlog = self.one_of(&[0, 30, 100]);
+        let (backlog, killing) = (self.one_of(&[0, 30, 100]), if count < 1000 && self.percent(10) { 10 } else { 0 });
         let record = |_| {
             let (route, mut headers) = (self.0.usize(..keys), Headers::default());
             let forms = [None, Some(&b""[..]), Some(&b"\xff"[..])];
@@ -148,7 +158,10 @@ impl Draw {
             let value = Some(vec![self.0.u8(..); value_bytes]).filter(|_| !self.percent(5));
             let payload = Payload::new(key.as_deref().map(str::as_bytes), value.as_deref(), &headers);
             let time = if self.percent(backlog) { Duration::ZERO } else { span.mul_f64(self.0.f64()) };
-            (time, Happening::Produce { route, payload, script: self.script(failing, call_time_max, emitting) })
+            (
+                time,
+                Happening::Produce { route, payload, script: self.script(failing, call_time_max, emitting, killing) },
+            )
         };
         (0..count).map(record).collect()
     }
@@ -163,7 +176,7 @@ impl Draw {
             6 | 7 => Happening::Crash(self.one_of(&[0, 1, 2, 3, 5, 8, 20])),
             8 => Happening::Freeze(lasts),
             9 => Happening::Evict(self.percent(30)),
-            10 => Happening::HandlerOutage(lasts),
+            10 => Happening::HandlerOutage(lasts, self.one_of(&[Verdict::Unavailable, Verdict::Retry])),
             11 => Happening::Retention,
             12 => Happening::Compaction,
             13 => Happening::Cluster(Fault::Outage(lasts)),
@@ -171,6 +184,8 @@ impl Draw {
             15 => Happening::Cluster(Fault::Writes(lasts)),
             16 => Happening::Cluster(Fault::Fetches(lasts)),
             17 => Happening::Evict(false),
+            18 | 19 => Happening::Cluster(Fault::JournalReads(lasts)),
+            20 => Happening::Cluster(Fault::ParkedBytesMax(self.one_of(&[30, 1020]))),
             _ => Happening::Cluster(Fault::DeleteDeadLetterTopic),
         }
     }
@@ -179,7 +194,7 @@ impl Draw {
 /// What a record takes beyond its value, at the least.
 const RECORD_OVERHEAD: u64 = 150;
 
-const TROUBLE_KINDS: usize = 19;
+const TROUBLE_KINDS: usize = 22;
 
 impl Scenario {
     pub fn draw(seed: u64) -> Self {
@@ -189,6 +204,7 @@ impl Scenario {
             session_timeout: draw.millis(2500..=5000),
             rebalance_timeout: draw.one_of(&[5, 10, 300].map(Duration::from_secs)),
             fetch_records: draw.one_of(&[1, 5, 100]),
+            trims_straggle: draw.percent(50),
         };
         let span = draw.millis(1000..=12_000);
         // Now and then, more records wait in one partition than its progress map holds.
@@ -204,6 +220,8 @@ impl Scenario {
                 (draw.one_of(&[64, 4096]), Ordering::Key, None);
             let wait = draw.millis(3000..=8000);
             settings.retry = settings.retry.attempts(draw.0.u32(2..=3)).initial(wait).max(wait);
+            settings.retry.layout = draw.percent(50).then_some(Layout::None);
+            (settings.outage.probe, settings.outage.limit) = (Duration::from_millis(50), Some(Duration::from_secs(1)));
             draw.records(4000, 100_000, 90, span / 10, record_bytes)
         } else {
             let (count, keys, failing) =
@@ -222,9 +240,11 @@ impl Scenario {
         // Far below the least that a user may set, so that a few small records fill it.
         let memory =
             (!is_crowded && draw.percent(30)).then(|| (record_bytes as u64 + RECORD_OVERHEAD) * draw.0.u64(4..60));
+        let trim_interval = draw.one_of(&[250, 250, 1000, 10_000].map(Duration::from_millis));
         let plan = |settings: &Settings| {
             let mut plan = Plan::new(settings.clone()).expect("the drawn settings are valid");
             plan.settings.memory = memory.unwrap_or(plan.settings.memory);
+            plan.trim_interval = trim_interval;
             Arc::new(plan)
         };
         let first = plan(&settings);
@@ -239,7 +259,7 @@ impl Scenario {
             protocol: draw.one_of(&[Protocol::Cooperative, Protocol::Incremental, Protocol::Eager]),
             timing,
             // So small a map takes one record at a time, which a crowd would need hours for.
-            metadata_length_max: if draw.percent(3) && !is_crowded { 150 } else { LENGTH_MAX },
+            metadata_length_max: if draw.percent(3) && !is_crowded { 190 } else { LENGTH_MAX },
             members: draw.0.usize(1..=3),
             skew_max: if draw.percent(15) {
                 draw.one_of(&[Duration::from_millis(300), Duration::from_secs(3600)])
@@ -272,6 +292,12 @@ impl fmt::Display for Scenario {
             f,
             "shutdown_timeout {shutdown_timeout:?}, timeout {:?}, rate {:?}",
             topic.timeout, topic.handler.rate
+        )?;
+        let Plan { max_parked, trim_interval, settings: Settings { outage, .. }, .. } = &*self.plan;
+        writeln!(
+            f,
+            "{:?}, max_parked {max_parked}, trims every {trim_interval:?}, {outage:?}, batch {}",
+            topic.journal, topic.batch
         )?;
         topic.policy.ladders().try_for_each(|ladder| writeln!(f, "{ladder:?}"))
     }

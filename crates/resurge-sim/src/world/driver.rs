@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use resurge_core::engine::{
-    Action, Assignment, Call, CallId, CommitError, Engine, Notice, Ownership, PartitionId, StopCause, WriteError,
-    WriteId,
+    Action, AppendId, Assignment, Call, CallId, CommitError, Engine, Notice, Ownership, PartitionId, StopCause,
+    WriteError, WriteId,
 };
 use resurge_core::record::Delivery;
 use resurge_core::time::Time;
@@ -19,6 +19,7 @@ use crate::history::{Ending, Event, MemberId, Position};
 pub(super) enum Message {
     CallEnded(CallId, Outcome),
     WriteEnded(WriteId, Result<(), WriteError>),
+    AppendFailed(AppendId, WriteError),
     CommitEnded(Vec<(PartitionId, CommitError)>),
     Rebalance(Rebalance),
     Assignments(Vec<Assignment>),
@@ -59,10 +60,11 @@ impl<H: Handlers> World<H> {
         while let Some(message) = self.members[member].inbox.pop_front() {
             self.report(member, &mut engine, message);
         }
+        let goes_on = self.act(member, &mut engine);
         if engine.is_stopping() && !was_stopping {
             self.record(Event::Stopping(member));
         }
-        if self.act(member, &mut engine) {
+        if goes_on {
             let deadline = engine.next_deadline().minus(skew);
             assert!(deadline > self.now, "m{member} asks to be woken at once, with nothing to do");
             let member = &mut self.members[member];
@@ -75,6 +77,7 @@ impl<H: Handlers> World<H> {
         match message {
             Message::CallEnded(id, outcome) => engine.handle_call_ended(id, outcome),
             Message::WriteEnded(id, result) => engine.handle_write_ended(id, result),
+            Message::AppendFailed(id, error) => engine.handle_append_failed(id, error),
             Message::CommitEnded(failed) => engine.handle_commit_ended(&failed),
             Message::Rebalance(rebalance) => self.queue_rebalance(member, engine, rebalance),
             Message::Assignments(assignments) => engine.handle_assigned(&assignments),
@@ -96,7 +99,7 @@ impl<H: Handlers> World<H> {
                     return false;
                 }
                 self.carry_out(member, engine, action);
-            } else if !(engine.wants_records() && self.fetch(member, engine)) {
+            } else if !(self.read_journals(member, engine) || (engine.wants_records() && self.fetch(member, engine))) {
                 return true;
             }
             match &mut self.members[member].steps_left {
@@ -119,6 +122,10 @@ impl<H: Handlers> World<H> {
             Action::Pause(id) => self.members[member].fetcher.pause(id),
             Action::Resume(id, offset) => self.members[member].fetcher.assign(id, offset),
             Action::Write(id) => self.send_write(member, id, engine),
+            Action::Append(id, appends) => self.send_appends(member, id, appends),
+            Action::Read(reading, id, from) => self.members[member].journals.readers[reading as usize].assign(id, from),
+            Action::StopReading(reading, id) => self.members[member].journals.readers[reading as usize].release(id),
+            Action::Trim(id, before) => self.send_trim(member, id, before),
             Action::Commit(commits) => self.send_commit(member, commits),
             Action::Cancel(ownership) => self.cancel(member, ownership),
             Action::CreateTopics => self.troubles.dead_letter_topic_is_missing = false,
@@ -144,6 +151,13 @@ impl<H: Handlers> World<H> {
                     partition: source.partition,
                 }));
             }
+            Notice::OutageBegan(topic, _) | Notice::OutageEnded(topic, _) | Notice::OutageLapsed(topic) => {
+                let topic = self.members[member].plan.topics.iter().position(|it| it.name == *topic);
+                let is_open = matches!(notice, Notice::OutageBegan(..));
+                self.record(Event::Guarded(member, topic.expect("it is in the plan"), is_open));
+            }
+            Notice::JournalFailed(source, error) => self.note(|| format!("m{member}'s journal of {source}: {error}")),
+            Notice::ParkedLost(source, _) => panic!("m{member} misses parked records of {source}"),
             Notice::Held(incident, reason) => self.note(|| format!("m{member} holds {}: {reason}", incident.delivery)),
             Notice::WriteFailed(delivery, _, error) => {
                 self.note(|| format!("m{member}'s write for {delivery} fails: {error}"))
@@ -183,35 +197,46 @@ impl<H: Handlers> World<H> {
     fn start_call(&mut self, member: MemberId, call: Call) {
         let (id, position) = (call.id, self.members[member].position(&call.delivery));
         let timeout = self.members[member].plan.topics[call.topic].timeout;
-        self.record(Event::CallStarted(member, position, call.delivery.attempt));
+        for delivery in [&call.delivery].into_iter().chain(&call.rest) {
+            self.record(Event::CallStarted(member, self.members[member].position(delivery), delivery.attempt));
+        }
+        let rest = call.rest.iter().map(|delivery| delivery.record.offset).collect();
         let end = self.handlers.start(self.now, call).map(|(takes, outcome)| {
             if takes > timeout {
                 self.note(|| format!("that call for {position} will time out"));
             }
             let outcome = if takes > timeout { Failure::timeout(timeout).into() } else { outcome };
-            self.schedule(self.now + takes.min(timeout), Scheduled::CallEnds(member, id, outcome))
+            let end = if self.handlers.is_fatal() {
+                Scheduled::CallKills(member, id)
+            } else {
+                Scheduled::CallEnds(member, id, outcome)
+            };
+            self.schedule(self.now + takes.min(timeout), end)
         });
         let origin = self.members[member].origin(position);
-        self.members[member].calls.insert(id, Running { origin, end });
+        self.members[member].calls.insert(id, Running { origin, rest, end });
     }
 
     /// Reports how a call has ended.
     pub fn end_call(&mut self, member: MemberId, id: CallId, outcome: Outcome) {
-        let Some(Running { origin, .. }) = self.members[member].calls.remove(&id) else { return };
-        let (position, outcome) = (origin.position, outcome.checked());
-        let ending = match &outcome {
-            Outcome::Handled(outputs) => Ending::Handled(outputs.len()),
-            Outcome::Cancelled => Ending::Cancelled,
-            Outcome::Failed(failure) => {
-                match self.members[member].plan.topics[position.partition.topic].policy.classify(failure) {
-                    (Verdict::Ok, _) => Ending::Handled(0),
-                    (verdict, rule) => Ending::Failed { verdict, rule, after: failure.after },
-                }
-            }
-        };
+        let Some(Running { origin, rest, .. }) = self.members[member].calls.remove(&id) else { return };
+        let (partition, plan) = (origin.position.partition, self.members[member].plan.clone());
+        let is_whole = !rest.is_empty() && matches!(outcome, Outcome::Failed(_));
+        let offsets = [origin.position.offset].into_iter().chain(rest.iter().copied());
         // A result from an earlier ownership must count for nothing, so the history doesn't credit it.
-        if self.members[member].still_has(origin) {
-            self.record(Event::CallEnded(member, position, ending));
+        let credited = if self.members[member].still_has(origin) { rest.len() + 1 } else { 0 };
+        for (offset, own) in offsets.zip(outcome.clone().for_each(credited)) {
+            let ending = match own.checked() {
+                Outcome::Handled(outputs) => Ending::Handled(outputs.len()),
+                Outcome::Cancelled | Outcome::Each(_) => Ending::Cancelled,
+                Outcome::Failed(failure) => match plan.topics[partition.topic].policy.classify(&failure) {
+                    _ if failure.is_death => Ending::Died,
+                    (Verdict::Ok, _) => Ending::Handled(0),
+                    (Verdict::Transient | Verdict::Retry | Verdict::Invalid, _) if is_whole => Ending::FailedTogether,
+                    (verdict, rule) => Ending::Failed { verdict, rule, after: failure.after },
+                },
+            };
+            self.record(Event::CallEnded(member, Position { partition, offset }, ending));
         }
         self.deliver(member, Message::CallEnded(id, outcome));
     }

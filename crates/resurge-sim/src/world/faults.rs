@@ -27,6 +27,10 @@ pub enum Fault {
     Writes(Duration),
     /// Fetched batches are corrupt.
     Fetches(Duration),
+    /// The retry topics are read slowly.
+    JournalReads(Duration),
+    /// From now on the retry topics take no record of more than this many bytes.
+    ParkedBytesMax(usize),
     /// The dead-letter topic is deleted.
     DeleteDeadLetterTopic,
     /// Retention removes the partition's records before this offset.
@@ -46,6 +50,8 @@ impl fmt::Display for Fault {
             Self::Commits(lasts) => write!(f, "commits are unreliable for {}", Human(lasts)),
             Self::Writes(lasts) => write!(f, "writes are unreliable for {}", Human(lasts)),
             Self::Fetches(lasts) => write!(f, "fetched batches may be corrupt for {}", Human(lasts)),
+            Self::JournalReads(lasts) => write!(f, "the retry topics are read slowly for {}", Human(lasts)),
+            Self::ParkedBytesMax(bytes) => write!(f, "the retry topics take no record of over {bytes} bytes"),
             Self::DeleteDeadLetterTopic => write!(f, "the dead-letter topic is deleted"),
             Self::Retention(id, before) => write!(f, "retention empties {} up to offset {before}", Named(id)),
             Self::Compaction(id) => write!(f, "{} is compacted", Named(id)),
@@ -60,6 +66,8 @@ pub(super) struct Troubles {
     pub commits: Time,
     pub writes: Time,
     pub fetches: Time,
+    pub journal_reads: Time,
+    pub parked_bytes_max: Option<usize>,
     /// By then, no request that met trouble is still under way.
     pub aftermath: Time,
     pub dead_letter_topic_is_missing: bool,
@@ -91,9 +99,17 @@ impl<H: Handlers> World<H> {
             }
             Fault::Writes(lasts) => {
                 prolong(&mut self.troubles.writes, lasts);
+                prolong(&mut self.troubles.aftermath, lasts + 4 * DELAY_MAX);
+            }
+            Fault::Fetches(lasts) => {
+                prolong(&mut self.troubles.fetches, lasts);
                 prolong(&mut self.troubles.aftermath, lasts + 2 * DELAY_MAX);
             }
-            Fault::Fetches(lasts) => prolong(&mut self.troubles.fetches, lasts),
+            Fault::JournalReads(lasts) => {
+                prolong(&mut self.troubles.journal_reads, lasts);
+                self.hinder(lasts);
+            }
+            Fault::ParkedBytesMax(bytes) => self.troubles.parked_bytes_max = Some(bytes),
             Fault::DeleteDeadLetterTopic => self.troubles.dead_letter_topic_is_missing = true,
             Fault::Retention(partition, before) => {
                 let offsets = self.broker.log(partition).delete_before(before);
@@ -139,7 +155,9 @@ impl<H: Handlers> World<H> {
             // Like the real driver, it answers in a turn of its own, with the time moved on.
             self.take_turn(member);
             let Some(status) = self.engine(member).map(|engine| engine.status()) else { continue };
-            let unfinished: usize = status.partitions.iter().map(|partition| partition.unfinished).sum();
+            // Each partition may read one parked record back whatever the budget.
+            let unfinished: usize =
+                status.partitions.iter().map(|it| it.unfinished.saturating_sub(it.parked.min(1))).sum();
             self.record(Event::Observed(member, Box::new(status), unfinished as u64 * record_bytes));
         }
     }

@@ -118,6 +118,8 @@ impl<H: Handlers> World<H> {
             self.members[member].fetcher.assign(id, offset);
             self.members[member].tenures.insert(id, self.scheduled);
             self.record(Event::Assigned(member, id));
+            // The latest attempts of a parked record that the journal no longer takes are known only to its owner.
+            self.troubles.parked_bytes_max.into_iter().for_each(|_| self.record(Event::Disrupted(id)));
         }
         let answered = self.members[member].rebalances.pop_front();
         assert!(

@@ -4,6 +4,7 @@
 
 mod driver;
 mod faults;
+mod journals;
 mod membership;
 mod network;
 
@@ -13,6 +14,7 @@ use std::time::Duration;
 
 use resurge_core::engine::{Call, CallId, Engine, Notice, Ownership, PartitionId, StopCause, Write};
 use resurge_core::plan::Plan;
+use resurge_core::progress::ProgressMap;
 use resurge_core::record::Payload;
 use resurge_core::time::Time;
 use resurge_core::verdict::Outcome;
@@ -22,6 +24,7 @@ use crate::history::{Event, History, MemberId, Named, Position};
 use driver::Message;
 pub use faults::Fault;
 use faults::Troubles;
+use journals::JournalClients;
 use membership::Rebalance;
 use network::Request;
 
@@ -37,6 +40,11 @@ pub fn start_time() -> Time {
 pub trait Handlers {
     /// Starts a call. Gives how long it takes and how it ends, or `None` to report that with [`World::end_call`].
     fn start(&mut self, now: Time, call: Call) -> Option<(Duration, Outcome)>;
+
+    /// Whether the call that has just started kills the process, when it would have ended.
+    fn is_fatal(&mut self) -> bool {
+        false
+    }
 
     /// Cancels those calls of this ownership whose end is yet to be reported.
     fn cancel(&mut self, _ownership: Ownership) {}
@@ -62,6 +70,8 @@ pub struct Timing {
     pub rebalance_timeout: Duration,
     /// The most records in one fetch.
     pub fetch_records: usize,
+    /// Whether trims of the retry topics are slow, late or lost.
+    pub trims_straggle: bool,
 }
 
 /// One simulated cluster and its group.
@@ -89,6 +99,8 @@ pub struct World<H> {
 enum Scheduled {
     Deliver(MemberId, Message),
     CallEnds(MemberId, CallId, Outcome),
+    /// The call kills the process, if it still runs.
+    CallKills(MemberId, CallId),
     Request(MemberId, Request),
     Join(MemberId),
     /// The broker evicts the member, if it still waits for the same thing: see [`Member::waits`].
@@ -105,6 +117,8 @@ struct Origin {
 
 struct Running {
     origin: Origin,
+    /// The offsets of a batch's other records.
+    rest: Vec<i64>,
     /// The place of its end on the agenda, if that is known.
     end: Option<(Time, u64)>,
 }
@@ -118,6 +132,7 @@ struct Member {
     inbox: VecDeque<Message>,
     wake_at: Time,
     fetcher: Fetcher,
+    journals: JournalClients,
     /// The first is with the engine.
     rebalances: VecDeque<Rebalance>,
     calls: BTreeMap<CallId, Running>,
@@ -181,6 +196,7 @@ impl<H: Handlers> World<H> {
             inbox: VecDeque::new(),
             wake_at: self.now,
             fetcher: Fetcher::default(),
+            journals: JournalClients::default(),
             rebalances: VecDeque::new(),
             calls: BTreeMap::new(),
             tenures: BTreeMap::new(),
@@ -236,6 +252,13 @@ impl<H: Handlers> World<H> {
             .all(|(id, log)| self.broker.group.commits.get(id).is_some_and(|commit| commit.offset == log.end()))
     }
 
+    /// Whether no commit speaks of a parked record.
+    pub fn has_none_parked(&self) -> bool {
+        let mut maps =
+            self.broker.group.commits.values().map(|it| ProgressMap::decode(it.offset, &it.metadata, self.now));
+        maps.all(|map| map.is_ok_and(|map| map.parked.is_none()))
+    }
+
     /// Whether no call or request is under way.
     pub fn is_quiet(&self) -> bool {
         !self.agenda.values().any(|scheduled| matches!(scheduled, Scheduled::CallEnds(..) | Scheduled::Request(..)))
@@ -272,6 +295,8 @@ impl<H: Handlers> World<H> {
         match scheduled {
             Scheduled::Deliver(member, message) => self.deliver(member, message),
             Scheduled::CallEnds(member, id, outcome) => self.end_call(member, id, outcome),
+            Scheduled::CallKills(member, id) if self.members[member].calls.contains_key(&id) => self.crash(member),
+            Scheduled::CallKills(..) => {}
             Scheduled::Request(member, request) => self.serve(member, request),
             Scheduled::Join(member) => self.join(member),
             Scheduled::Evict(member, waits) if self.members[member].waits == waits => self.evict(member, false),

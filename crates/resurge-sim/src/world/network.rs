@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use resurge_core::dead_letter::is_added;
 use resurge_core::engine::{
-    Commit, CommitError, CommitErrorKind, Engine, PartitionId, Write, WriteError, WriteId, WriteKind,
+    Append, Commit, CommitError, CommitErrorKind, Engine, PartitionId, Write, WriteError, WriteErrorKind, WriteId,
+    WriteKind,
 };
 use resurge_core::record::{Headers, Payload};
 use resurge_core::verdict::Reason;
@@ -24,6 +25,8 @@ pub(super) enum Request {
     CommitDeparts(Commits, Fate),
     CommitArrives(Commits, Option<Epoch>, Fate),
     WriteArrives(WriteId, Write, Origin, Fate),
+    AppendArrives(PartitionId, Append, Fate),
+    TrimArrives(PartitionId, i64),
 }
 
 /// What befalls one request.
@@ -41,12 +44,12 @@ pub(super) enum Fate {
 }
 
 impl<H: Handlers> World<H> {
-    fn draw_fate(&mut self, is_troubled: bool) -> Fate {
+    pub(super) fn draw_fate(&mut self, is_troubled: bool) -> Fate {
         let fates = [Fate::Normal, Fate::Slow, Fate::Failed, Fate::Failed, Fate::AnswerLost, Fate::Late];
         if is_troubled { fates[self.rng.usize(..fates.len())] } else { Fate::Normal }
     }
 
-    fn after(&mut self, fate: Fate, scheduled: Scheduled) {
+    pub(super) fn after(&mut self, fate: Fate, scheduled: Scheduled) {
         if fate == Fate::Normal {
             return self.travel(scheduled);
         }
@@ -88,6 +91,8 @@ impl<H: Handlers> World<H> {
                 self.after(if fate == Fate::Slow { Fate::Normal } else { fate }, Scheduled::Request(member, request));
             }
             Request::CommitArrives(commits, epoch, fate) => self.store_commits(member, &commits, epoch, fate),
+            Request::AppendArrives(id, append, fate) => self.store_append(member, id, &append, fate),
+            Request::TrimArrives(id, before) => self.trim(id, before),
             Request::WriteArrives(id, write, origin, fate) => self.store_write(member, id, &write, origin, fate),
         }
     }
@@ -165,5 +170,8 @@ fn refusal(commits: &Commits, kind: CommitErrorKind, text: &str) -> Message {
 }
 
 fn write_error(text: &str, topic_is_missing: bool) -> WriteError {
-    WriteError { text: text.to_owned(), topic_is_missing }
+    WriteError {
+        text: text.to_owned(),
+        kind: if topic_is_missing { WriteErrorKind::Missing } else { WriteErrorKind::Other },
+    }
 }

@@ -10,6 +10,7 @@ use std::path::Path;
 
 use resurge_core::plan::Plan;
 use resurge_core::settings::{Problem, Settings};
+use resurge_core::topics::TopicFacts;
 use resurge_kafka::ErrorKind;
 use serde::Deserialize;
 use toml::de::{DeTable, DeValue, Deserializer};
@@ -65,6 +66,11 @@ impl Config {
         let plan = Plan::new(self.settings.clone()).map_err(|problem| self.explain(&problem))?;
         resurge_kafka::Config::new(&self.settings).map_err(|error| self.explain_properties(&plan, error))?;
         Ok(plan)
+    }
+
+    /// Asks the brokers about the source topics, in the order of `topics`. It blocks, and doesn't join the group.
+    pub fn describe_sources(&self) -> Result<Vec<TopicFacts>, crate::Error> {
+        crate::runtime::startup::describe_sources(self, &self.plan()?)
     }
 
     pub(crate) fn explain_properties(&self, plan: &Plan, mut error: resurge_kafka::Error) -> ConfigError {

@@ -10,12 +10,17 @@ use resurge_kafka::Wake;
 pub(crate) struct Bell {
     pub waker: AtomicWaker,
     records: AtomicBool,
+    entries: AtomicBool,
     confirmations: AtomicBool,
 }
 
 impl Bell {
     pub fn for_records(self: &Arc<Self>) -> Wake {
         self.ringing(|bell| &bell.records)
+    }
+
+    pub fn for_entries(self: &Arc<Self>) -> Wake {
+        self.ringing(|bell| &bell.entries)
     }
 
     pub fn for_confirmations(self: &Arc<Self>) -> Wake {
@@ -32,6 +37,10 @@ impl Bell {
 
     pub fn take_records(&self) -> bool {
         self.records.swap(false, Ordering::AcqRel)
+    }
+
+    pub fn take_entries(&self) -> bool {
+        self.entries.swap(false, Ordering::AcqRel)
     }
 
     pub fn take_confirmations(&self) -> bool {

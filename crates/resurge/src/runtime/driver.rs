@@ -10,12 +10,14 @@ use resurge_core::engine::{Action, CallId, Engine, PartitionId, Status, StopCaus
 use resurge_core::plan::Plan;
 use resurge_core::time::{Human, Time};
 use resurge_core::verdict::Outcome;
-use resurge_kafka::{Consumer, Fetch, Fetcher, GroupEvent, Rebalance, RebalanceKind};
+use resurge_kafka::{Consumer, Fetch, Fetcher, GroupEvent, Purpose, Rebalance, RebalanceKind};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, Sleep};
 
 use super::assignment::Surveyor;
+use super::journals::Journals;
+use super::keeper::Keeper;
 use super::startup::Started;
 use super::workers::Workers;
 use super::writer::Writer;
@@ -34,6 +36,9 @@ pub(super) struct Driver {
     consumer: Consumer,
     fetcher: Fetcher,
     may_have_records: bool,
+    journals: Journals,
+    may_have_entries: bool,
+    keeper: Keeper,
     /// The first is with the engine, or being surveyed.
     rebalances: VecDeque<Rebalance>,
     surveyor: Surveyor,
@@ -73,9 +78,12 @@ impl Clock {
 impl Driver {
     pub fn new(setup: Setup, started: Started, bell: Arc<Bell>) -> Result<Self, Error> {
         let Setup { config, plan, handlers, policy, hooks, handle, events } = setup;
-        let Started { kafka, mut consumer, sources, dead_letter_topics, batch_bytes } = started;
-        let writer = Writer::new(kafka, batch_bytes, dead_letter_topics, bell.for_confirmations());
-        let writer = writer.map_err(|error| config.explain_properties(&plan, error))?;
+        let Started { kafka, mut consumer, sources, batch_bytes } = started;
+        let refused = |error| config.explain_properties(&plan, error);
+        let first = if plan.topics[0].journal.is_some() { Purpose::Journals } else { Purpose::DeadLetters };
+        let writer = Writer::new(kafka.clone(), batch_bytes, first, bell.for_confirmations()).map_err(refused)?;
+        let journals = Journals::new(kafka.clone(), &plan, bell.for_entries()).map_err(refused)?;
+        let keeper = Keeper::spawn(kafka, plan.clone(), consumer.lookup(), sources.clone());
         let surveyor = Surveyor::new(consumer.lookup(), plan.clone(), sources, handle.events.clone());
         consumer.join(move |event| drop(handle.events.send(Event::Group(event))))?;
         tracing::info!(group = %plan.settings.group, topics = %plan.settings.topics.join(","), "joining the group");
@@ -85,6 +93,9 @@ impl Driver {
             workers: Workers::spawn(&plan, handlers, policy, bell.clone()),
             fetcher: consumer.fetcher(),
             may_have_records: false,
+            may_have_entries: false,
+            journals,
+            keeper,
             rebalances: VecDeque::new(),
             ended: Vec::new(),
             askers: Vec::new(),
@@ -109,10 +120,21 @@ impl Driver {
         match self.take_turn(context)? {
             Some(StopCause::Requested) => return Poll::Ready(Ok(())),
             Some(StopCause::Failure(incident)) => return Poll::Ready(Err(Error::Stopped(incident))),
+            Some(StopCause::Journal(message)) => return Poll::Ready(Err(Error::Topic(message))),
+            Some(StopCause::Drained(owned, all)) => {
+                if owned < all {
+                    tracing::warn!(
+                        "drained {owned} of {all} partitions; the others belong to other members of the group"
+                    );
+                } else {
+                    tracing::info!("drained: no record waits");
+                }
+                return Poll::Ready(Ok(()));
+            }
             None => {}
         }
         let is_due = self.clock.poll_until(self.engine.next_deadline(), context).is_ready();
-        if is_due || (self.may_have_records && self.engine.wants_records()) {
+        if is_due || self.may_have_entries || (self.may_have_records && self.engine.wants_records()) {
             context.waker().wake_by_ref();
         }
         Poll::Pending
@@ -132,14 +154,20 @@ impl Driver {
             self.handle(event)?;
         }
         self.may_have_records |= self.bell.take_records();
+        self.may_have_entries |= self.bell.take_entries();
 
         for batches in 0.. {
             // Pauses and seeks come before the next batch, which would otherwise have records from before them.
             if let Some(cause) = self.act()? {
                 return Ok(Some(cause));
             }
-            if batches == BATCHES_PER_TURN || !self.may_have_records || !self.engine.wants_records() {
+            let takes_records = self.may_have_records && self.engine.wants_records();
+            if batches == BATCHES_PER_TURN || !(takes_records || self.may_have_entries) {
                 break;
+            }
+            self.may_have_entries = self.may_have_entries && self.journals.report(&mut self.engine);
+            if !takes_records {
+                continue;
             }
             self.may_have_records = self.fetcher.poll(|id, log_start, fetch| match fetch {
                 Fetch::Records(records) => self.engine.handle_fetched(id, log_start, records),
@@ -226,6 +254,12 @@ impl Driver {
                         self.engine.handle_write_ended(id, Err(error));
                     }
                 }
+                Action::Append(id, appends) => {
+                    self.writer.append(self.journals.topic(id), id.partition, &appends, &mut self.engine)
+                }
+                Action::Read(reading, id, from) => self.journals.read(reading, id, from, &mut self.engine),
+                Action::StopReading(reading, id) => self.journals.stop(reading, id),
+                Action::Trim(id, before) => self.keeper.trim(self.journals.topic(id).clone(), id.partition, before),
                 Action::Commit(commits) => {
                     if let Err(error) = self.consumer.commit(&commits) {
                         self.engine
@@ -233,7 +267,7 @@ impl Driver {
                     }
                 }
                 Action::Cancel(ownership) => self.workers.cancel(ownership),
-                Action::CreateTopics => self.writer.create_topics(),
+                Action::CreateTopics => self.keeper.create_topics(),
                 Action::Notice(notice) => self.hooks.announce(&notice),
                 Action::Stop(cause) => return Ok(Some(cause)),
             }

@@ -3,8 +3,10 @@
 mod assignment;
 pub(crate) mod bell;
 mod driver;
+mod journals;
+mod keeper;
 mod notices;
-mod startup;
+pub(crate) mod startup;
 mod worker;
 pub(crate) mod workers;
 mod writer;
@@ -23,6 +25,7 @@ use crate::{Config, Error, Handle, Handler, Policy};
 use bell::Bell;
 use driver::Driver;
 pub(crate) use notices::Hooks;
+pub use notices::Outage;
 
 /// What reaches the driver, other than records and the results of calls and writes.
 pub(crate) enum Event {
@@ -83,6 +86,11 @@ async fn start_and_drive(mut setup: Setup) -> Result<(), Error> {
     let consumer = driver.into_consumer();
     on_own_thread(move || consumer.close(LEAVE_TIME.mul_f64(0.8))).await;
     result
+}
+
+/// Destroying a Kafka client waits for its threads.
+fn discard(clients: impl Send + 'static) {
+    std::thread::spawn(move || drop(clients));
 }
 
 /// Unlike `spawn_blocking`, this never keeps the process from exiting while a broker doesn't answer.

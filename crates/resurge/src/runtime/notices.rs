@@ -1,9 +1,12 @@
 //! Passes the engine's notices to `tracing` and to the user's hooks. No record data is logged.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Duration;
 
 use resurge_core::engine::{CommitErrorKind, DeadLettered, Incident, Notice, Recovered, Retrying};
 use resurge_core::time::Human;
+use resurge_core::verdict::Failure;
 use tracing::{debug, error, info, warn};
 
 type Hook<T> = Box<dyn Fn(&T) + Send + Sync>;
@@ -13,6 +16,17 @@ pub(crate) struct Hooks {
     pub retry: Vec<Hook<Retrying>>,
     pub dead_letter: Vec<Hook<DeadLettered>>,
     pub recovery: Vec<Hook<Recovered>>,
+    pub outage: Vec<Hook<Outage>>,
+}
+
+/// A topic's outage guard has opened or closed.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Outage {
+    /// Many keys of this topic fail and none succeeds. This is the latest failure.
+    Began(Arc<str>, Arc<Failure>),
+    /// A call for this topic has succeeded, after an outage of this long.
+    Ended(Arc<str>, Duration),
 }
 
 impl Hooks {
@@ -22,6 +36,8 @@ impl Hooks {
             Notice::Retrying(event) => call(&self.retry, event),
             Notice::DeadLettered(event) => call(&self.dead_letter, event),
             Notice::Recovered(event) => call(&self.recovery, event),
+            Notice::OutageBegan(topic, failure) => call(&self.outage, &Outage::Began(topic.clone(), failure.clone())),
+            Notice::OutageEnded(topic, lasted) => call(&self.outage, &Outage::Ended(topic.clone(), *lasted)),
             _ => {}
         }
     }
@@ -37,9 +53,11 @@ fn call<T>(hooks: &[Hook<T>], event: &T) {
 
 fn log(notice: &Notice) {
     match notice {
-        Notice::Retrying(Retrying { incident: Incident { delivery, failure, .. }, verdict, wait, .. }) => {
+        Notice::Retrying(Retrying {
+            incident: Incident { delivery, failure, .. }, verdict, wait, is_parked, ..
+        }) => {
             let wait = Human(*wait);
-            info!(position = %delivery, attempt = delivery.attempt, %verdict, %wait, error = %failure, "retrying");
+            info!(position = %delivery, attempt = delivery.attempt, %verdict, %wait, parked = is_parked, error = %failure, "retrying");
         }
         Notice::DeadLettered(DeadLettered { incident: Incident { delivery, failure, .. }, reason, topic, .. }) => {
             warn!(position = %delivery, attempts = delivery.attempt, %reason, %topic, error = %failure, "dead-lettered");
@@ -53,6 +71,29 @@ fn log(notice: &Notice) {
         Notice::Held(Incident { delivery, failure, .. }, reason) => {
             error!(position = %delivery, attempts = delivery.attempt, %reason, error = %failure,
                 "held, as give_up asks; its key waits until a restart with another give_up");
+        }
+        Notice::OutageBegan(topic, failure) => {
+            error!(%topic, error = %failure, "outage: many keys fail and none succeeds; only probes run, and no attempt is used");
+        }
+        Notice::OutageEnded(topic, lasted) => {
+            info!(%topic, lasted = %Human(*lasted), "the outage is over; calls ramp up")
+        }
+        Notice::OutageLapsed(topic) => {
+            error!(%topic, "the outage has outlasted outage.limit; attempts and deadlines run again")
+        }
+        Notice::LimitReached(Incident { delivery, failure, .. }) => {
+            error!(position = %delivery, error = %failure,
+                "dead_letter.limit is reached, so the topic is paused; mend the cause or raise the limit, and restart");
+        }
+        Notice::Isolating(delivery) => warn!(position = %delivery, "it was in flight at a crash, so it runs alone"),
+        Notice::JournalFailed(source, error) => {
+            error!(partition = %source, %error, "its retry topic fails; trying again")
+        }
+        Notice::TooLargeToPark(source, offset) => {
+            warn!(position = %format_args!("{source}@{offset}"), "too large for the retry topic, so it waits in memory; raise that topic's max.message.bytes");
+        }
+        Notice::ParkedLost(source, count) => {
+            error!(partition = %source, "about {count} parked records were deleted from the retry topic, and are lost; the source may still have them");
         }
         Notice::WriteFailed(delivery, topic, error) => {
             error!(position = %delivery, %topic, %error, "a write failed; the record's key waits while it is sent again");

@@ -1,10 +1,13 @@
 //! What is checked before joining the group, so that a mistake is an error at once and not a hang later.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use resurge_core::engine::PartitionId;
 use resurge_core::plan::Plan;
-use resurge_core::topics::{self, Flaw, Needed, TopicFacts};
+use resurge_core::progress::ProgressMap;
+use resurge_core::time::Time;
+use resurge_core::topics::{self, Flaw, Needed, Role, TopicFacts};
 use resurge_kafka::{self as kafka, Admin, ErrorKind, Lookup, Wake};
 
 use crate::{Config, Error};
@@ -21,18 +24,24 @@ pub(super) struct Started {
     pub kafka: kafka::Config,
     pub consumer: kafka::Consumer,
     pub sources: Vec<TopicFacts>,
-    pub dead_letter_topics: Vec<Needed>,
     /// A batch above a topic's limit fails whole, though each of its records would fit.
     pub batch_bytes: u64,
 }
 
-/// Blocks until Kafka is known to be usable.
-pub(super) fn start(config: &Config, plan: &Plan, wake: Wake) -> Result<Started, Error> {
+/// A client that has reached the brokers, and what they say of the source topics.
+struct Connected {
+    kafka: kafka::Config,
+    consumer: kafka::Consumer,
+    admin: Admin,
+    sources: Vec<TopicFacts>,
+}
+
+fn connect(config: &Config, plan: &Plan, wake: Wake, limit: Duration) -> Result<Connected, Error> {
     let refused = |error| config.explain_properties(plan, error);
     let kafka = kafka::Config::new(&plan.settings).map_err(refused)?;
     let consumer = kafka::Consumer::new(&kafka, &plan.settings.topics, wake).map_err(refused)?;
     let lookup = consumer.lookup();
-    lookup.connect(&plan.topics[0].name, CONNECT_LIMIT).map_err(|error| unreachable(&plan.settings.brokers, &error))?;
+    lookup.connect(&plan.topics[0].name, limit).map_err(|error| unreachable(&plan.settings.brokers, &error))?;
 
     let admin = Admin::new(&kafka).map_err(refused)?;
     let source = |name: &String| match inspect(&lookup, &admin, name, PROPAGATION_LIMIT) {
@@ -42,26 +51,51 @@ pub(super) fn start(config: &Config, plan: &Plan, wake: Wake) -> Result<Started,
         other => other.map_err(|error| unusable(name, "Read", &error)),
     };
     let sources = plan.settings.topics.iter().map(source).collect::<Result<Vec<_>, _>>()?;
-    if let Err(kafka::Error { kind: ErrorKind::Denied, .. }) = lookup.commits(&[PartitionId { topic: 0, partition: 0 }])
-    {
-        let group = &plan.settings.group;
-        return Err(Error::Connect(format!(
-            "the brokers deny access to the group {group}; grant this user Read on it"
-        )));
-    }
+    Ok(Connected { kafka, consumer, admin, sources })
+}
 
-    let dead_letter_topics = topics::needed(plan, &sources);
+/// What the brokers say of the source topics. It blocks, and doesn't join the group.
+pub(crate) fn describe_sources(config: &Config, plan: &Plan) -> Result<Vec<TopicFacts>, Error> {
+    Ok(connect(config, plan, Arc::new(|| ()), PROPAGATION_LIMIT)?.sources)
+}
+
+/// Blocks until Kafka is known to be usable.
+pub(super) fn start(config: &Config, plan: &Plan, wake: Wake) -> Result<Started, Error> {
+    let Connected { kafka, consumer, admin, sources } = connect(config, plan, wake, CONNECT_LIMIT)?;
+    let lookup = consumer.lookup();
+    check_commits(&lookup, plan, &sources)?;
+
     let mut batch_bytes = BATCH_BYTES_MAX;
-    for needed in &dead_letter_topics {
+    for needed in &topics::needed(plan, &sources) {
         let facts = provide(&lookup, &admin, needed, plan.settings.create_topics)?;
         batch_bytes = batch_bytes.min(facts.message_bytes().map_or(u64::MAX, |limit| limit / 2).max(1));
         match needed.check(&facts) {
             Some(Flaw::Unsafe(message)) => return Err(Error::Topic(message)),
-            Some(Flaw::Tight(message)) => tracing::warn!("{message}"),
+            Some(Flaw::Doubtful(message)) => tracing::warn!("{message}"),
             None => {}
         }
     }
-    Ok(Started { kafka, consumer, sources, dead_letter_topics, batch_bytes })
+    Ok(Started { kafka, consumer, sources, batch_bytes })
+}
+
+/// What can't be read now is checked at each take-over.
+fn check_commits(lookup: &Lookup, plan: &Plan, sources: &[TopicFacts]) -> Result<(), Error> {
+    let each = |(topic, facts): (usize, &TopicFacts)| {
+        (0..facts.partitions as i32).map(move |partition| PartitionId { topic, partition })
+    };
+    let commits = match lookup.commits(&sources.iter().enumerate().flat_map(each).collect::<Vec<_>>()) {
+        Err(kafka::Error { kind: ErrorKind::Denied, .. }) => {
+            let group = &plan.settings.group;
+            return Err(Error::Connect(format!(
+                "the brokers deny access to the group {group}; grant this user Read on it"
+            )));
+        }
+        other => other.unwrap_or_default(),
+    };
+    let stranded = commits.iter().find_map(|(&id, commit)| {
+        topics::stranded(plan, id, &ProgressMap::decode(commit.offset, &commit.metadata, Time::MAX).ok()?)
+    });
+    stranded.map_or(Ok(()), |message| Err(Error::Topic(message)))
 }
 
 fn unreachable(brokers: &str, error: &kafka::Error) -> Error {
@@ -102,34 +136,50 @@ fn inspect(lookup: &Lookup, admin: &Admin, topic: &str, patience: Duration) -> R
 }
 
 fn provide(lookup: &Lookup, admin: &Admin, needed: &Needed, may_create: bool) -> Result<TopicFacts, Error> {
-    let name = &needed.name;
+    let Needed { name, role, .. } = needed;
     let by_hand = || {
         let config: Vec<_> = needed.config().iter().map(|(name, value)| format!("{name}={value}")).collect();
-        format!("create it with {} partitions and {}", needed.partitions, config.join(", "))
+        let otherwise = if *role == Role::Retry { r#", or set retry.layout = "none""# } else { "" };
+        format!(
+            "create it with {} partitions and {}{otherwise}; `resurge topics` lists all that is needed",
+            needed.partitions,
+            config.join(", ")
+        )
     };
     let found = match inspect(lookup, admin, name, Duration::ZERO) {
         Err(error) if error.kind == ErrorKind::UnknownTopic => {
             if !may_create {
                 let message =
-                    format!("the dead-letter topic {name} does not exist, and create_topics is false; {}", by_hand());
+                    format!("the {role} topic {name} does not exist, and create_topics is false; {}", by_hand());
                 return Err(Error::Topic(message));
             }
             create(admin, needed).map_err(|error| {
                 Error::Topic(format!(
-                    "the dead-letter topic {name} can't be created: {error}; grant this user Create on it, or {}",
+                    "the {role} topic {name} can't be created: {error}; grant this user Create on it, or {}",
                     by_hand()
                 ))
             })?;
             inspect(lookup, admin, name, 4 * PROPAGATION_LIMIT)
         }
+        // If it can't be grown, the check that follows says what to do.
+        Ok(facts) if may_create && needed.outgrows(&facts) && grow(admin, needed).is_ok() => {
+            Ok(TopicFacts { partitions: needed.partitions, ..facts })
+        }
         found => found,
     };
-    found.map_err(|error| unusable(name, "Write", &error))
+    found.map_err(|error| unusable(name, if *role == Role::Retry { "Read, Write and Delete" } else { "Write" }, &error))
 }
 
 pub(super) fn create(admin: &Admin, needed: &Needed) -> Result<(), kafka::Error> {
     if admin.create(needed)? {
-        tracing::info!(topic = %needed.name, partitions = needed.partitions, "created the dead-letter topic");
+        tracing::info!(topic = %needed.name, partitions = needed.partitions, "created the {} topic", needed.role);
+    }
+    Ok(())
+}
+
+pub(super) fn grow(admin: &Admin, needed: &Needed) -> Result<(), kafka::Error> {
+    if admin.grow(&needed.name, needed.partitions)? {
+        tracing::info!(topic = %needed.name, partitions = needed.partitions, "grew the retry topic with its source");
     }
     Ok(())
 }

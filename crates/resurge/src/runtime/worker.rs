@@ -17,7 +17,7 @@ use tokio::time::{Instant, Sleep};
 
 use super::Bell;
 use super::workers::lock;
-use crate::handler::{CallFuture, CallResult};
+use crate::handler::{BatchFuture, BatchResult, CallFuture, CallResult, Kind};
 use crate::{Failure, Handler, Policy, Verdict};
 
 /// After about this long a worker reports its outcomes and lets other tasks run.
@@ -32,6 +32,31 @@ pub(super) struct Common {
     pub ended: Mutex<Vec<(CallId, Outcome)>>,
     /// How many polls fit a turn, as last measured.
     pub polls_per_turn: AtomicUsize,
+}
+
+impl Common {
+    #[inline]
+    fn outcome(&self, result: CallResult) -> Outcome {
+        match result {
+            Ok(outputs) => Outcome::Handled(outputs),
+            // Rules and `Display` are the user's code too.
+            Err(raised) => {
+                catch_unwind(AssertUnwindSafe(|| self.policy.classify(&raised))).unwrap_or_else(panicked).into()
+            }
+        }
+    }
+
+    fn batch_outcome(&self, BatchResult { undecoded, answers }: BatchResult, size: u32) -> Outcome {
+        let mut each: Vec<_> = match answers {
+            Ok(None) if undecoded.is_empty() => return Outcome::Handled(Vec::new()),
+            Ok(None) => vec![Outcome::Handled(Vec::new()); size as usize - undecoded.len()],
+            Ok(Some(answers)) => answers.into_iter().map(|answer| self.outcome(answer)).collect(),
+            // Those that didn't decode are found again in the smaller batches.
+            Err(raised) => return self.outcome(Err(raised)),
+        };
+        undecoded.into_iter().for_each(|(place, raised)| each.insert(place, self.outcome(Err(raised))));
+        Outcome::Each(each)
+    }
 }
 
 #[derive(Default)]
@@ -58,9 +83,15 @@ struct Slot {
 
 struct Running {
     id: CallId,
-    future: CallFuture,
+    future: Pending,
     /// When it times out, and after how long.
     limit: Option<(Instant, Duration)>,
+}
+
+enum Pending {
+    Single(CallFuture),
+    /// With the size of its batch.
+    Batch(BatchFuture, u32),
 }
 
 struct Signal {
@@ -173,13 +204,18 @@ impl Worker {
     }
 
     #[inline]
-    fn start(&mut self, Call { id, topic, delivery }: Call) {
+    fn start(&mut self, Call { id, topic, delivery, rest }: Call) {
         let (handler, timeout) = &self.common.handlers[topic];
         let timeout = *timeout;
-        let future = match catch_unwind(AssertUnwindSafe(|| (handler.call)(delivery))) {
+        let size = 1 + rest.len() as u32;
+        let begin = || match &handler.kind {
+            Kind::Single(call) => call(delivery).map(Pending::Single),
+            Kind::Batch(call) => Ok(Pending::Batch(call(delivery, rest), size)),
+        };
+        let future = match catch_unwind(AssertUnwindSafe(begin)) {
             Ok(Ok(future)) => future,
-            Ok(Err(raised)) => return self.ended.push((id, self.outcome(Ok(Err(raised))))),
-            Err(panic) => return self.ended.push((id, self.outcome(Err(panic)))),
+            Ok(Err(raised)) => return self.ended.push((id, self.common.outcome(Err(raised)))),
+            Err(panic) => return self.ended.push((id, panicked(panic).into())),
         };
         let slot = self.free.pop().unwrap_or_else(|| self.add_slot());
         self.slots[slot].running = Some(Running { id, future, limit: None });
@@ -202,24 +238,17 @@ impl Worker {
     #[inline]
     fn poll_slot(&mut self, slot: usize) {
         let Slot { waker, running: Some(running), .. } = &mut self.slots[slot] else { return };
-        let result =
-            match catch_unwind(AssertUnwindSafe(|| running.future.as_mut().poll(&mut Context::from_waker(waker)))) {
-                Ok(Poll::Pending) => return,
-                Ok(Poll::Ready(result)) => Ok(result),
-                Err(panic) => Err(panic),
-            };
-        self.end(slot, self.outcome(result));
-    }
-
-    #[inline]
-    fn outcome(&self, result: std::thread::Result<CallResult>) -> Outcome {
-        match result {
-            Ok(Ok(outputs)) => Outcome::Handled(outputs),
-            // Rules and `Display` are the user's code too.
-            Ok(Err(raised)) => {
-                catch_unwind(AssertUnwindSafe(|| self.common.policy.classify(&raised))).unwrap_or_else(panicked).into()
+        let context = &mut Context::from_waker(waker);
+        let poll = || match &mut running.future {
+            Pending::Single(future) => future.as_mut().poll(context).map(|result| self.common.outcome(result)),
+            Pending::Batch(future, size) => {
+                future.as_mut().poll(context).map(|result| self.common.batch_outcome(result, *size))
             }
-            Err(panic) => panicked(panic).into(),
+        };
+        match catch_unwind(AssertUnwindSafe(poll)) {
+            Ok(Poll::Pending) => {}
+            Ok(Poll::Ready(outcome)) => self.end(slot, outcome),
+            Err(panic) => self.end(slot, panicked(panic).into()),
         }
     }
 

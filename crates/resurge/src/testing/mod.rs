@@ -63,7 +63,7 @@ impl Trial {
         Self { seed, ..self }
     }
 
-    /// Runs until every record has ended or is held, or the consumer stops.
+    /// Runs until every record has ended or is held, the consumer stops, or an outage has lasted an hour.
     ///
     /// Handlers run on a runtime of their own whose clock is paused: `tokio::time` is virtual, and leaps ahead
     /// whenever every call waits. So a call that waits for real I/O times out; give it a fake instead.
@@ -80,14 +80,16 @@ impl Trial {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Report {
-    /// Every call, in the order of starting. A value that doesn't decode counts as one.
+    /// Every call, in the order of starting, with one for each record of a batch. A value that doesn't decode counts as one.
     pub calls: Vec<Call>,
     /// The records that handlers emitted.
     pub outputs: Vec<Written>,
     /// The dead letters.
     pub dead_letters: Vec<Written>,
-    /// How many records have not ended: they are held, behind a held one, or the consumer stopped.
+    /// How many records have not ended: they are held, behind a held one, in an outage, or the consumer stopped.
     pub pending: usize,
+    /// How often the outage guard opened.
+    pub outages: usize,
     /// The failure that stopped the consumer, if one did.
     pub stopped: Option<Incident>,
 }
@@ -104,7 +106,7 @@ pub struct Call {
     pub offset: i64,
     /// Which attempt it was, from 1.
     pub attempt: u32,
-    /// Its verdict; `None` if it was cancelled.
+    /// Its verdict; `None` if it was cancelled, or its batch failed as a whole.
     pub verdict: Option<Verdict>,
 }
 

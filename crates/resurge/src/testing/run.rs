@@ -28,7 +28,11 @@ const TIMING: Timing = Timing {
     session_timeout: Duration::MAX,
     rebalance_timeout: Duration::MAX,
     fetch_records: 1000,
+    trims_straggle: false,
 };
+
+/// A trial ends once an outage has lasted this long with no record to come.
+const OUTAGE_MAX: Duration = Duration::from_secs(3600);
 
 /// The only member.
 const MEMBER: MemberId = 0;
@@ -38,8 +42,8 @@ struct Users {
     unstarted: Vec<engine::Call>,
     cancelled: Vec<Ownership>,
     running: usize,
-    /// Whether anything has happened since the last look at whether all has settled.
-    has_news: bool,
+    /// When each topic's outage began, while it lasts.
+    outages: BTreeMap<Arc<str>, Time>,
     report: Report,
 }
 
@@ -54,8 +58,15 @@ impl Handlers for Users {
         self.cancelled.push(ownership);
     }
 
-    fn notice(&mut self, _: Time, notice: &Notice) {
-        self.has_news = true;
+    fn notice(&mut self, now: Time, notice: &Notice) {
+        match notice {
+            Notice::OutageBegan(topic, _) => {
+                self.outages.insert(topic.clone(), now);
+                self.report.outages += 1;
+            }
+            Notice::OutageEnded(topic, _) | Notice::OutageLapsed(topic) => drop(self.outages.remove(topic)),
+            _ => {}
+        }
         self.hooks.announce(notice);
     }
 
@@ -98,7 +109,7 @@ pub(super) fn run(Trial { consumer, inputs, seed, .. }: Trial) -> Result<Report,
             unstarted: Vec::new(),
             cancelled: Vec::new(),
             running: 0,
-            has_news: true,
+            outages: BTreeMap::new(),
             report: Report::default(),
         };
         let mut world =
@@ -106,14 +117,14 @@ pub(super) fn run(Trial { consumer, inputs, seed, .. }: Trial) -> Result<Report,
         world.start_member(plan.clone(), Duration::ZERO);
         // The group begins before the first record, whatever `start` says.
         world.run_until(start_time());
-        let mut lockstep = Lockstep { world, workers, bell, start: Instant::now() };
+        let mut lockstep =
+            Lockstep { world, workers, bell, start: Instant::now(), outage_limit: plan.settings.outage.limit };
         for (time, partition, payload) in timed {
             while lockstep.world.now() < time {
                 lockstep.step(Some(time)).await;
             }
             lockstep.world.produce(partition, payload);
         }
-        lockstep.world.handlers.has_news = true;
         while !lockstep.has_settled() {
             lockstep.step(None).await;
         }
@@ -128,6 +139,7 @@ struct Lockstep {
     workers: Workers,
     bell: Arc<Bell>,
     start: Instant,
+    outage_limit: Option<Duration>,
 }
 
 impl Lockstep {
@@ -155,24 +167,18 @@ impl Lockstep {
         self.world.run_until(limit.map_or(now, |limit| limit.min(now)));
         for (id, outcome) in ended {
             self.world.handlers.running -= 1;
-            self.world.handlers.has_news = true;
             self.world.end_call(MEMBER, id, outcome);
         }
     }
 
-    fn has_settled(&mut self) -> bool {
+    fn has_settled(&self) -> bool {
         let is_between_events = self.world.next_time().is_none_or(|next| next > self.world.now());
         let Some(engine) = self.world.engine(MEMBER) else { return true };
-        if !is_between_events || !self.world.handlers.has_news || self.world.handlers.running > 0 {
+        if !is_between_events || self.world.handlers.running > 0 {
             return false;
         }
-        // What is behind a held record never moves; what a rate or a pause holds back still will.
-        let status = engine.status();
-        let is_over =
-            |it: &crate::PartitionStatus| it.waiting == 0 && it.ready == 0 && (it.held > 0 || it.problem.is_none());
-        let has_settled = status.partitions.iter().all(is_over);
-        self.world.handlers.has_news = !has_settled && status.partitions.iter().all(|it| it.waiting == 0);
-        has_settled
+        let is_endless = |&began: &Time| self.outage_limit.is_none() && self.world.now() > began + OUTAGE_MAX;
+        engine.is_at_rest() || self.world.handlers.outages.values().any(is_endless)
     }
 }
 
@@ -192,7 +198,7 @@ fn report(plan: &Plan, world: World<Users>) -> Report {
                 report.calls[latest[&position]].verdict = match ending {
                     Ending::Handled(_) => unended.remove(&position).then_some(Verdict::Ok),
                     Ending::Failed { verdict, .. } => Some(verdict),
-                    Ending::Cancelled => None,
+                    Ending::FailedTogether | Ending::Died | Ending::Cancelled => None,
                 };
             }
             _ => {}

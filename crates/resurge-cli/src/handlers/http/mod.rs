@@ -1,5 +1,6 @@
-//! The HTTP handler: one POST per record.
+//! The HTTP handler: one POST for each record, or for each batch.
 
+mod deaths;
 mod request;
 mod tls;
 
@@ -9,6 +10,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
+use hyper::Request;
 use hyper::body::Incoming;
 use hyper::header::{self, HeaderMap, HeaderName};
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
@@ -17,15 +19,18 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use resurge::plan::TopicPlan;
 use resurge::time::Time;
-use resurge::wire::json::Answer;
+use resurge::wire::json::{Answer, read_batch_answers};
 use resurge::wire::{ANSWER_BYTES_MAX, http as wire};
 use resurge::{Failure, Output, Record, Secret, Verdict};
 
 use super::Fault;
+use deaths::Coroner;
 use request::Template;
 
 static VERDICT: HeaderName = HeaderName::from_static("resurge-verdict");
 static ERROR: HeaderName = HeaderName::from_static("resurge-error");
+
+const RESET: &str = "ConnectionReset";
 
 /// Below the few seconds after which many servers close an idle connection, since a call that meets that close
 /// uses an attempt.
@@ -37,6 +42,7 @@ const USUAL_HEADER_BYTES_MAX: usize = 8 * 1024;
 pub struct Endpoint {
     client: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
     template: Template,
+    coroner: Coroner,
     /// The statuses that rules name. Any other success needn't go to the rules.
     ruled_statuses: Vec<u16>,
 }
@@ -63,15 +69,15 @@ impl Endpoint {
             .http2_only(topic.handler.http2 == Some(true))
             .build(connector);
         let ruled_statuses = topic.policy.rules.iter().flat_map(|rule| rule.written.status.clone()).collect();
-        Ok(Self { client, template, ruled_statuses })
+        Ok(Self { client, coroner: Coroner::new(template.uri()), template, ruled_statuses })
     }
 
     pub async fn call(self: Arc<Self>, record: Record) -> Result<Vec<Output>, Failure> {
         let (request, header_bytes) = self.template.request(record)?;
-        let result = match self.client.request(request).await {
-            Ok(response) => self.read(response).await,
-            Err(error) => Err(broken(&error, error.is_connect())),
-        };
+        let answer = self.send(request, false).await;
+        let result = answer.and_then(|json| {
+            if json.is_empty() { Ok(Vec::new()) } else { Answer::parse(&json, Some(Verdict::Ok)).result }
+        });
         result.map_err(|mut failure| {
             if header_bytes > USUAL_HEADER_BYTES_MAX {
                 let note =
@@ -82,7 +88,35 @@ impl Endpoint {
         })
     }
 
-    async fn read(&self, response: hyper::Response<Incoming>) -> Result<Vec<Output>, Failure> {
+    pub async fn call_batch(
+        self: Arc<Self>,
+        records: Vec<Record>,
+    ) -> Result<Vec<Result<Vec<Output>, Failure>>, Failure> {
+        let (request, count) = (self.template.batch_request(&records), records.len());
+        drop(records);
+        match self.send(request, true).await?.trim_ascii() {
+            [] => Ok(vec![Ok(Vec::new()); count]),
+            json => read_batch_answers(json, count),
+        }
+    }
+
+    /// Gives a success's answer in JSON, which is empty if it has none.
+    async fn send(&self, request: Request<Full<Bytes>>, is_batch: bool) -> Result<Vec<u8>, Failure> {
+        let result = match self.client.request(request).await {
+            Ok(response) => self.read(response, is_batch).await,
+            Err(error) => Err(broken(&error, error.is_connect())),
+        };
+        match result {
+            // Boxed, so that its timers and sockets don't weigh on every call.
+            Err(failure) if failure.status.is_none() && failure.error == RESET => {
+                Err(if Box::pin(self.coroner.has_died()).await { failure.death() } else { failure })
+            }
+            result => result,
+        }
+    }
+
+    async fn read(&self, response: hyper::Response<Incoming>, is_batch: bool) -> Result<Vec<u8>, Failure> {
+        self.coroner.note_answer();
         let (head, mut body) = response.into_parts();
         let (status, verdict) = (head.status.as_u16(), text(&head.headers, &VERDICT));
         let is_success = match &verdict {
@@ -92,7 +126,7 @@ impl Endpoint {
         let media_type = text(&head.headers, &header::CONTENT_TYPE).unwrap_or_default();
         let is_answer =
             media_type.split(';').next().is_some_and(|name| name.trim().eq_ignore_ascii_case(wire::ANSWER_TYPE));
-        let is_answer = is_answer && is_success;
+        let is_answer = (is_answer || is_batch) && is_success;
 
         let (mut kept, limit) = (Vec::new(), if is_answer { ANSWER_BYTES_MAX + 1 } else { wire::MESSAGE_BYTES_READ });
         while let Some(frame) = body.frame().await {
@@ -107,7 +141,9 @@ impl Endpoint {
             }
         }
 
-        if !is_success || (verdict.is_none() && !is_answer && self.ruled_statuses.contains(&status)) {
+        if !is_success
+            || (verdict.is_none() && (!is_answer || kept.is_empty()) && self.ruled_statuses.contains(&status))
+        {
             let (error, retry_after) = (text(&head.headers, &ERROR), text(&head.headers, &header::RETRY_AFTER));
             let (verdict, error, retry_after) = (verdict.as_deref(), error.as_deref(), retry_after.as_deref());
             let now = Time::from_epoch(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default());
@@ -116,7 +152,7 @@ impl Endpoint {
         if kept.len() > ANSWER_BYTES_MAX {
             return Err(Failure::new("MalformedAnswer", "the answer is larger than 64 MiB; emit less for one record"));
         }
-        if is_answer && !kept.is_empty() { Answer::parse(&kept, Some(Verdict::Ok)).result } else { Ok(Vec::new()) }
+        Ok(if is_answer { kept } else { Vec::new() })
     }
 }
 
@@ -136,7 +172,7 @@ fn broken(error: &(dyn Error + 'static), is_connect: bool) -> Failure {
     } else if causes.iter().filter_map(|cause| cause.downcast_ref()).any(hyper::Error::is_parse) {
         ("NotHttp", Verdict::Unavailable)
     } else {
-        ("ConnectionReset", Verdict::Transient)
+        (RESET, Verdict::Transient)
     };
     Failure::new(name, message).fallback(verdict)
 }

@@ -5,6 +5,7 @@ use http_body_util::Full;
 use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use hyper::{Method, Request, Uri};
 use resurge::wire::http as wire;
+use resurge::wire::json::write_batch;
 use resurge::{Failure, Record, Secret, Verdict, settings};
 
 use crate::handlers::Fault;
@@ -77,6 +78,35 @@ impl Template {
         self.uri.scheme_str() == Some("https")
     }
 
+    pub fn uri(&self) -> &Uri {
+        &self.uri
+    }
+
+    /// The headers of every request for records of this one's partition.
+    fn headers_for(&self, record: &Record) -> HeaderMap {
+        let mut headers = HeaderMap::with_capacity(self.headers.len() + 12);
+        for (name, value) in &self.headers {
+            headers.append(name, value.clone());
+        }
+        headers.append(TOPIC, safe(record.topic().into()));
+        headers.append(PARTITION, record.partition().into());
+        headers
+    }
+
+    fn post(&self, mut headers: HeaderMap, content_type: HeaderValue, body: Bytes) -> Request<Full<Bytes>> {
+        headers.append(header::CONTENT_TYPE, content_type);
+        // hyper leaves it out for an empty body, which some servers answer with 411.
+        headers.append(header::CONTENT_LENGTH, body.len().into());
+        let mut request = Request::new(Full::new(body));
+        (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) = (Method::POST, self.uri.clone(), headers);
+        request
+    }
+
+    pub fn batch_request(&self, records: &[Record]) -> Request<Full<Bytes>> {
+        let body = write_batch(records.iter().map(Record::delivery));
+        self.post(self.headers_for(&records[0]), HeaderValue::from_static("application/json"), body.into())
+    }
+
     /// The request, and the bytes that the record's key and headers take in it.
     pub fn request(&self, record: Record) -> Result<(Request<Full<Bytes>>, usize), Failure> {
         let count = record.headers().count();
@@ -85,13 +115,7 @@ impl Template {
                 format!("the record has {count} headers, and an HTTP request takes {RECORD_HEADERS_MAX} at most");
             return Err(Failure::new("TooManyHeaders", message).fallback(Verdict::Invalid));
         }
-        let mut headers = HeaderMap::with_capacity(self.headers.len() + 12);
-        for (name, value) in &self.headers {
-            headers.append(name, value.clone());
-        }
-        let safe = |bytes: Vec<u8>| HeaderValue::from_maybe_shared(Bytes::from(bytes)).expect("it is printable ASCII");
-        headers.append(TOPIC, safe(record.topic().into()));
-        headers.append(PARTITION, record.partition().into());
+        let mut headers = self.headers_for(&record);
         headers.append(OFFSET, record.offset().into());
         headers.append(TIMESTAMP, record.timestamp().into());
         headers.append(ATTEMPT, record.attempt().into());
@@ -124,14 +148,13 @@ impl Template {
                 _ => {}
             }
         }
-        headers.append(header::CONTENT_TYPE, content_type.unwrap_or_else(|| self.content_type.clone()));
-        // hyper leaves it out for an empty body, which some servers answer with 411.
-        headers.append(header::CONTENT_LENGTH, record.bytes().map_or(0, <[u8]>::len).into());
-
-        let mut request = Request::new(Full::new(Bytes::from_owner(Body(record))));
-        (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) = (Method::POST, self.uri.clone(), headers);
-        Ok((request, size))
+        let content_type = content_type.unwrap_or_else(|| self.content_type.clone());
+        Ok((self.post(headers, content_type, Bytes::from_owner(Body(record))), size))
     }
+}
+
+fn safe(bytes: Vec<u8>) -> HeaderValue {
+    HeaderValue::from_maybe_shared(Bytes::from(bytes)).expect("it is printable ASCII")
 }
 
 /// Lends a record's value to the request without a copy.

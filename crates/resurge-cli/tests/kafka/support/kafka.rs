@@ -9,7 +9,7 @@ use rdkafka::error::KafkaError;
 use rdkafka::message::{Headers, OwnedMessage};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
-use resurge_core::engine::{Commit, WriteKind};
+use resurge_core::engine::Commit;
 use resurge_core::record::Payload;
 use testbed::{Cluster, Options};
 
@@ -160,11 +160,11 @@ impl Topic {
     pub fn produce_exactly(&self, payloads: &[Payload]) {
         let mut settings = resurge::Settings::default();
         settings.brokers = self.brokers.clone();
-        let config = resurge_kafka::Config::new(&settings).unwrap().producer(WriteKind::Output, 100_000);
+        let config = resurge_kafka::Config::new(&settings).unwrap().producer(resurge_kafka::Purpose::Outputs, 100_000);
         let mut producer = resurge_kafka::Producer::new(&config, Arc::new(|| ())).unwrap();
-        payloads
-            .iter()
-            .for_each(|payload| producer.send(&self.name.as_str().into(), payload, payload.headers(), 0).unwrap());
+        payloads.iter().for_each(|payload| {
+            producer.send((&self.name.as_str().into(), None), payload, payload.headers(), 0).unwrap()
+        });
         let mut confirmed = 0;
         eventually("the records are stored", || {
             producer.poll(|_, result| confirmed += result.map(|()| 1).unwrap());

@@ -1,0 +1,90 @@
+//! `resurge topics`: what someone who may create topics and grant permissions is to set up.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+
+use resurge::plan::Plan;
+use resurge::topics::{Needed, Role, TopicFacts, needed};
+use serde::Serialize;
+
+use crate::options::{FileOption, Reporting};
+
+#[derive(Serialize)]
+struct Report {
+    topics: Vec<Topic>,
+    permissions: Vec<Permission>,
+}
+
+#[derive(Serialize)]
+struct Topic {
+    name: String,
+    role: String,
+    /// These two are `None` if the brokers couldn't be asked about the source.
+    partitions: Option<usize>,
+    replicas: Option<usize>,
+    config: BTreeMap<&'static str, String>,
+}
+
+#[derive(Serialize)]
+struct Permission {
+    resource: &'static str,
+    name: String,
+    operations: Vec<&'static str>,
+}
+
+pub fn run(file: &FileOption, arguments: Reporting) -> anyhow::Result<()> {
+    let config = arguments.overrides.load(file)?;
+    let plan = config.plan()?;
+    let sources = config.describe_sources().inspect_err(|error| {
+        tracing::warn!("the sources' partitions and replicas are unknown, and their size limit is taken to be Kafka's default: {error}");
+    });
+    let is_known = sources.is_ok();
+    let needed = needed(&plan, &sources.unwrap_or_else(|_| vec![TopicFacts::default(); plan.topics.len()]));
+    let topic = |needed: &Needed| Topic {
+        name: needed.name.to_string(),
+        role: needed.role.to_string(),
+        partitions: is_known.then_some(needed.partitions),
+        replicas: is_known.then_some(needed.replicas),
+        config: needed.config().into_iter().collect(),
+    };
+    let report = Report { topics: needed.iter().map(topic).collect(), permissions: permissions(&plan, &needed) };
+    let mut out = io::stdout().lock();
+    if arguments.json {
+        return Ok(writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?);
+    }
+    Ok(print(&mut out, &report)?)
+}
+
+fn permissions(plan: &Plan, needed: &[Needed]) -> Vec<Permission> {
+    let on = |resource, name: &str, operations| Permission { resource, name: name.to_owned(), operations };
+    let mut all = vec![on("group", &plan.settings.group, vec!["Read"])];
+    all.extend(plan.topics.iter().map(|topic| on("topic", &topic.name, vec!["Read", "DescribeConfigs"])));
+    for Needed { name, role, .. } in needed {
+        let (always, to_create): (&[_], &[_]) = match role {
+            Role::Retry => (&["Read", "Write", "Delete", "DescribeConfigs"], &["Create", "Alter"]),
+            Role::DeadLetter => (&["Write", "DescribeConfigs"], &["Create"]),
+        };
+        all.push(on("topic", name, [always, if plan.settings.create_topics { to_create } else { &[] }].concat()));
+    }
+    all
+}
+
+fn print(out: &mut impl Write, report: &Report) -> io::Result<()> {
+    for Topic { name, role, partitions, replicas, config } in &report.topics {
+        let number = |known: &Option<usize>, name: &str| known.map_or(format!("${name}"), |number| number.to_string());
+        let (partitions, replicas) = (number(partitions, "SOURCE_PARTITIONS"), number(replicas, "SOURCE_REPLICAS"));
+        writeln!(out, "# The {role} topic")?;
+        writeln!(out, "kafka-topics.sh --bootstrap-server \"$BROKERS\" --create --topic {name} \\")?;
+        write!(out, "  --partitions {partitions} --replication-factor {replicas}")?;
+        config.iter().try_for_each(|(key, value)| write!(out, " \\\n  --config {key}={value}"))?;
+        writeln!(out, "\n")?;
+    }
+    if report.topics.iter().any(|topic| topic.role == Role::Retry.to_string()) {
+        writeln!(out, "# A retry topic needs as many partitions as its source, and must neither expire nor compact.")?;
+        writeln!(out, "# resurge trims it, which is what Delete is for.\n")?;
+    }
+    writeln!(out, "# Permissions, and Write on the topics that handlers emit to:")?;
+    report.permissions.iter().try_for_each(|Permission { resource, name, operations }| {
+        writeln!(out, "#   {resource} {}: {}", name.escape_debug(), operations.join(", "))
+    })
+}

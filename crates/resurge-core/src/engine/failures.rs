@@ -1,0 +1,213 @@
+//! What becomes of a record whose call has failed: it waits, is parked, is suspected, or is given up.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use super::entry::{Link, Phase};
+use super::guard::State;
+use super::{CallId, Engine, Notice, Retrying, StopCause, Timer};
+use crate::dead_letter::{ERROR_BYTES_MAX, MESSAGE_BYTES_MAX};
+use crate::policy::{History, Ladder, Step, Suspicion};
+use crate::progress::Standing;
+use crate::settings::GiveUp;
+use crate::time::Time;
+use crate::verdict::{Failure, Reason, Verdict};
+
+impl Engine {
+    pub(super) fn clean(&self, failure: &mut Failure) {
+        self.plan.secrets.clean(&mut failure.error, ERROR_BYTES_MAX);
+        self.plan.secrets.clean(&mut failure.message, MESSAGE_BYTES_MAX);
+    }
+
+    pub(super) fn fail(&mut self, id: CallId, mut failure: Failure, was_alone: bool) {
+        self.clean(&mut failure);
+        let partition = self.partitions.expect(id.ownership);
+        let topic = partition.id.topic;
+        let (verdict, rule) = self.plan.topics[topic].policy.classify(&failure);
+        if failure.is_death && !was_alone {
+            self.counters.calls[verdict as usize] += 1;
+            return self.suspect(id, self.now);
+        }
+        if verdict == Verdict::Ok {
+            self.succeed(id);
+            return self.finish_handled(id);
+        }
+        self.counters.calls[verdict as usize] += 1;
+
+        let entry = &partition.ledger[id.entry];
+        let (key, attempt) = (partition.key(id.entry), entry.attempts() + 1);
+        let mut history = entry.trouble.as_ref().map_or(History::BLANK, |trouble| trouble.history);
+        if history.is_blank() {
+            history.first_failure = self.now;
+        }
+        let (failure, guard) = (Arc::new(failure), &mut self.guards[topic]);
+        if verdict == Verdict::Unavailable && (failure.status == Some(429) || failure.after.is_some()) {
+            guard.throttle();
+        }
+        if !matches!(verdict, Verdict::Transient | Verdict::Retry | Verdict::Unavailable) {
+            // It says nothing of an outage, so the next probe needn't wait.
+            (guard.probe_at, guard.probes) = (self.now, guard.probes.saturating_sub(u32::from(!guard.is_open())));
+        } else if !guard.blames(&history) {
+            guard.fail(key, &failure, self.now);
+        }
+        let step = self.step(topic, rule, verdict, &failure, &mut history);
+
+        let partition = self.partitions.expect(id.ownership);
+        partition.discharge(id.entry, &mut self.memory);
+        let trouble = partition.ledger[id.entry].troubled();
+        let first = trouble.failures.take().map_or_else(|| failure.clone(), |(first, _)| first);
+        (trouble.history, trouble.failures) = (history, Some((first, failure)));
+        partition.charge(id.entry, &mut self.memory);
+        partition.touch(id.entry);
+        match step {
+            Step::Wait(wait) => {
+                let incident = partition.incident(id.entry, attempt);
+                let is_parked = self.wait(id, self.now + wait);
+                self.notify(Notice::Retrying(Retrying { incident, verdict, wait, is_parked }));
+            }
+            Step::GiveUp(reason) => self.reach_cap(id, reason, rule),
+            Step::Stop => self.stop_at(id, attempt),
+            Step::Finish => unreachable!("handled above"),
+        }
+    }
+
+    /// The ladder's next step, as the guard and the record's part in deaths change it.
+    fn step(
+        &mut self,
+        topic: usize,
+        rule: Option<usize>,
+        verdict: Verdict,
+        failure: &Failure,
+        history: &mut History,
+    ) -> Step {
+        let (ladder, guard, draw) = (self.plan.topics[topic].policy.ladder(rule), &self.guards[topic], self.rng.f64());
+        let suspicion = &mut history.suspicion;
+        if failure.is_death {
+            if suspicion.has_died_alone && suspicion.is_witnessed && !guard.is_open() {
+                return Step::GiveUp(Reason::Crash);
+            }
+            suspicion.has_died_alone = true;
+        } else if verdict != Verdict::Unavailable {
+            // It has reached the handler, which has survived it.
+            *suspicion = Suspicion::NONE;
+        }
+        if guard.is_open() && !matches!(verdict, Verdict::Invalid | Verdict::Stop) {
+            return Step::Wait(ladder.wait_in_outage(verdict, failure.after, history, draw));
+        }
+        let now = self.now.minus(guard.stood_still(history.first_failure));
+        let step = if self.stopping.is_some() { Ladder::step_while_stopping } else { Ladder::step };
+        step(ladder, verdict, failure.after, history, now, draw)
+    }
+
+    /// Returns whether the record is to wait in the retry topic.
+    pub(super) fn wait(&mut self, id: CallId, due: Time) -> bool {
+        let partition = self.partitions.expect(id.ownership);
+        partition.set_standing(id.entry, Standing::Due(due));
+        if due <= self.now {
+            self.make_ready(id);
+            return false;
+        }
+        self.timers.push(Reverse((due, Timer::Retry(id))));
+        self.set_aside(id, Phase::Waiting)
+    }
+
+    /// Has a record wait or be held, and parks it if that is for long or room is short. Returns whether it does.
+    fn set_aside(&mut self, id: CallId, phase: Phase) -> bool {
+        let partition = self.partitions.expect(id.ownership);
+        partition.enter(id.entry, phase, self.now);
+        let Some(journal) = &partition.journal.plan else { return false };
+        let entry = &partition.ledger[id.entry];
+        if let Link::Slot(_) = entry.link {
+            partition.settle(id.entry, &mut self.memory, self.now);
+            return true;
+        }
+        let (is_long, guard) = (entry.due() > self.now + journal.park_after, &self.guards[partition.id.topic]);
+        let is_parked = partition.can_park()
+            && match guard.state {
+                State::Open { .. } => guard.parking_room > 0,
+                _ => is_long || partition.is_running_short(&self.memory),
+            };
+        if is_parked {
+            partition.park_lane(id.entry);
+        } else {
+            partition.has_waits_in_place = true;
+            partition.has_long_waits |= is_long;
+        }
+        is_parked
+    }
+
+    /// A record is given up only against evidence that the fault is its own, or once there is none to be had.
+    pub(super) fn reach_cap(&mut self, id: CallId, reason: Reason, rule: Option<usize>) {
+        let partition = self.partitions.expect(id.ownership);
+        let guard = &mut self.guards[partition.id.topic];
+        let is_blamed = guard.blames(&partition.ledger[id.entry].troubled().history);
+        let is_plain = match guard.state {
+            State::Closed | State::Checking => is_blamed && guard.spell() == 0,
+            State::Open { .. } => is_blamed,
+            State::Lapsed => true,
+        };
+        if is_plain || !matches!(reason, Reason::Exhausted | Reason::Expired) {
+            return self.give_up(id, reason, rule);
+        }
+        if guard.is_open() {
+            return partition.refund(id.entry, guard, self.now, &mut self.runnable);
+        }
+        partition.set_standing(id.entry, Standing::GivenUp { reason, rule });
+        partition.enter(id.entry, Phase::Doubted, self.now);
+        guard.doubted.push(id);
+        guard.active_at = self.now;
+    }
+
+    pub(super) fn give_up(&mut self, id: CallId, reason: Reason, rule: Option<usize>) {
+        let partition = self.partitions.expect(id.ownership);
+        let (topic, guard) = (&self.plan.topics[partition.id.topic], &mut self.guards[partition.id.topic]);
+        let ladder = topic.policy.ladder(rule);
+        let trouble = partition.ledger[id.entry].troubled();
+        trouble.given_up = Some((reason, rule));
+        let attempts = trouble.last_attempt();
+        match ladder.give_up {
+            GiveUp::DeadLetter => {
+                // What the next owner is to do, should no dead letter be confirmed by then. One more call, where the
+                // attempts allow it, gives it an invalid record's error.
+                let may_call = reason == Reason::Invalid && trouble.history.attempts < ladder.attempts;
+                let standing = if may_call { Standing::Due(self.now) } else { Standing::GivenUp { reason, rule } };
+                partition.set_standing(id.entry, standing);
+                if topic.dead_letter_limit.is_none_or(|limit| guard.allows_dead_letter(limit)) {
+                    return self.write_dead_letter(id, reason, rule);
+                }
+                partition.enter(id.entry, Phase::Held, self.now);
+                partition.held_records += 1;
+                if !std::mem::replace(&mut guard.is_tripped, true) {
+                    let notice = Notice::LimitReached(partition.incident(id.entry, attempts));
+                    self.notify(notice);
+                }
+            }
+            GiveUp::Skip => {
+                // Its commit may have to wait for the journal.
+                partition.set_standing(id.entry, Standing::GivenUp { reason, rule });
+                let notice = Notice::Skipped(partition.incident(id.entry, attempts), reason);
+                self.counters.skipped += 1;
+                self.finish(id);
+                self.notify(notice);
+            }
+            GiveUp::Hold => {
+                partition.set_standing(id.entry, Standing::GivenUp { reason, rule });
+                partition.held_records += 1;
+                let notice = Notice::Held(partition.incident(id.entry, attempts), reason);
+                self.set_aside(id, Phase::Held);
+                self.notify(notice);
+            }
+            GiveUp::Stop => self.stop_at(id, attempts),
+        }
+    }
+
+    /// The record stays pending and due, so that a restart with a mended handler calls it again.
+    fn stop_at(&mut self, id: CallId, attempt: u32) {
+        let partition = self.partitions.expect(id.ownership);
+        partition.set_standing(id.entry, Standing::Due(self.now));
+        partition.enter(id.entry, Phase::Held, self.now);
+        partition.held_records += 1;
+        let incident = partition.incident(id.entry, attempt);
+        self.stop(StopCause::Failure(Box::new(incident)));
+    }
+}

@@ -1,0 +1,290 @@
+//! Writing the owner's entries, one run at a time, and acting on each once it has been read back.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::time::Duration;
+
+use super::Journal;
+use super::claims::Claim;
+use super::index::{NOWHERE, Slot, Stored, Turn};
+use crate::engine::memory::Memory;
+use crate::engine::partition::Partition;
+use crate::engine::{Action, Append, AppendId, Engine, Notice, Ownership, Timer, WriteError, WriteErrorKind};
+use crate::journal::{Entry, Errors, Parked, Stamp};
+use crate::record::Payload;
+use crate::time::Time;
+
+/// Runs that nothing waits for are this far apart, which makes them longer and spares the brokers.
+const PACE: Duration = Duration::from_millis(50);
+
+/// Fetching waits this long at most for a run that makes room.
+pub(super) const ROOM_TIME_MAX: Duration = Duration::from_millis(200);
+
+/// What a `done` takes in the Kafka clients.
+const DONE_COST: usize = 400;
+
+#[derive(Default)]
+pub(super) struct Outbox {
+    /// Slots that the journal doesn't have yet, by offset. They wait while `retry.max_parked` is reached.
+    unparked: BTreeMap<i64, u32>,
+    /// Slots that it has in an older state. An item is stale if its slot has ended since.
+    changed: VecDeque<u32>,
+    /// In the order of ending, which within a lane is that of the keys' records.
+    ended: VecDeque<u32>,
+    /// The run that is on its way, in the order of its entries.
+    sent: VecDeque<Sent>,
+    sent_cost: usize,
+    /// The appends whose failure would matter.
+    pub ids: Range<u64>,
+    pub sequence: u64,
+    /// The failures since an entry was last read back.
+    pub failures: u32,
+    send_at: Time,
+    has_timer: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Sent {
+    Parked(u32),
+    Done(u32),
+    /// It ended without being parked, so it needs no entry, and only keeps its place in the order.
+    Passed(u32),
+}
+
+impl Outbox {
+    pub fn is_behind(&self) -> bool {
+        !(self.sent.is_empty() && self.ended.is_empty() && self.changed.is_empty())
+    }
+
+    pub fn is_sending(&self) -> bool {
+        !self.sent.is_empty()
+    }
+}
+
+impl Journal {
+    pub(super) fn queue(&mut self, slot: u32) {
+        let queued = &mut self.index[slot];
+        queued.stored = Stored::Queued;
+        match queued.position {
+            NOWHERE => drop(self.outbox.unparked.insert(queued.offset, slot)),
+            _ => self.outbox.changed.push_back(slot),
+        }
+        self.has_work = true;
+    }
+
+    pub(super) fn end(&mut self, slot: u32) {
+        let ended = &mut self.index[slot];
+        ended.turn = Turn::Ended;
+        if ended.position == NOWHERE {
+            self.outbox.unparked.remove(&ended.offset);
+        }
+        self.outbox.ended.push_back(slot);
+        self.has_work = true;
+    }
+
+    /// Whether a run could be sent now.
+    pub fn has_unsent(&self) -> bool {
+        !self.outbox.is_sending() && (self.outbox.is_behind() || !self.outbox.unparked.is_empty())
+    }
+
+    /// Whether something is under way after which its partition can take new records.
+    pub fn is_making_room(&self) -> bool {
+        self.error.is_none() && (self.outbox.is_sending() || !matches!(self.claim, Claim::Held(_)))
+    }
+
+    /// A new claim has been read, so what of the last run hasn't counted by now never will.
+    pub(super) fn unsend(&mut self) {
+        self.outbox.sent_cost = 0;
+        while let Some(sent) = self.outbox.sent.pop_back() {
+            match sent {
+                Sent::Done(slot) | Sent::Passed(slot) => self.outbox.ended.push_front(slot),
+                Sent::Parked(slot) if self.index[slot].turn == Turn::Ended => {}
+                Sent::Parked(slot) if self.index[slot].stored == Stored::Refused => {}
+                Sent::Parked(slot) => self.queue(slot),
+            }
+        }
+    }
+
+    /// Takes what the next run is to hold: up to `room` records that aren't parked yet, and about `cost_max` in all.
+    fn compose(&mut self, cost: impl Fn(u32) -> usize, room: usize, cost_max: usize) -> (Vec<u32>, usize) {
+        let Self { outbox, index, .. } = self;
+        let (mut parked, mut newly_parked) = (Vec::new(), 0);
+        while outbox.sent_cost <= cost_max
+            && let Some(slot) = outbox.ended.pop_front()
+        {
+            outbox.sent.push_back(if index[slot].position == NOWHERE { Sent::Passed(slot) } else { Sent::Done(slot) });
+            outbox.sent_cost += DONE_COST;
+        }
+        while outbox.sent_cost <= cost_max {
+            let slot = match outbox.changed.pop_front() {
+                Some(slot) => {
+                    let is_changed = |it: &&Slot| it.stored == Stored::Queued && it.position != NOWHERE;
+                    if index.slots.get(slot as usize).filter(is_changed).is_none_or(|it| it.turn == Turn::Ended) {
+                        continue;
+                    }
+                    slot
+                }
+                None if newly_parked < room
+                    && let Some((_, slot)) = outbox.unparked.pop_first() =>
+                {
+                    newly_parked += 1;
+                    slot
+                }
+                None => break,
+            };
+            index[slot].stored = Stored::Sent;
+            outbox.sent_cost += cost(index[slot].entry);
+            parked.push(slot);
+        }
+        (parked, newly_parked)
+    }
+}
+
+impl Partition {
+    fn append(&self, sent: Sent, stamp: Stamp, now: Time) -> Option<(Payload, Vec<u8>)> {
+        let slot = match sent {
+            Sent::Passed(_) => return None,
+            Sent::Done(slot) => {
+                return Some((Payload::default(), Entry::Done(stamp, self.journal.index[slot].position).encode(now)));
+            }
+            Sent::Parked(slot) => &self.journal.index[slot],
+        };
+        let entry = &self.ledger[slot.entry];
+        let failures = entry.trouble.as_ref().and_then(|trouble| trouble.failures.as_ref());
+        let parked = Parked {
+            replaces: Some(slot.position).filter(|&position| position != NOWHERE),
+            source: entry.former_source.as_ref().unwrap_or(&self.source).identity,
+            offset: entry.record.offset,
+            timestamp: entry.record.timestamp,
+            failed: entry.trouble.as_ref().map(|trouble| (trouble.history, trouble.standing)),
+            errors: failures.map(|(first, latest)| Errors {
+                first: &first.error,
+                latest: &latest.error,
+                is_private: latest.message_is_private,
+                message: &latest.message,
+            }),
+        };
+        Some((entry.record.payload.clone(), Entry::Parked(stamp, parked).encode(now)))
+    }
+
+    /// The next entry of the run that was sent has been read back at this position, and counts.
+    pub(super) fn confirm(&mut self, position: i64, memory: &mut Memory, now: Time) {
+        (self.journal.outbox.failures, self.journal.has_work) = (0, true);
+        match self.journal.outbox.sent.pop_front() {
+            Some(Sent::Done(slot)) => self.release_slot(slot, memory, now),
+            Some(Sent::Parked(slot)) => {
+                let journal = &mut self.journal;
+                journal.generations.forget(std::mem::replace(&mut journal.index[slot].position, position));
+                journal.generations.count(position);
+                self.is_dirty = true;
+                match (journal.index[slot].turn, journal.index[slot].stored) {
+                    (Turn::Ended, _) => {}
+                    (_, Stored::Sent) => {
+                        journal.index[slot].stored = Stored::Current;
+                        self.settle_slot(slot, memory, now);
+                    }
+                    _ => journal.queue(slot),
+                }
+            }
+            Some(Sent::Passed(_)) | None => {}
+        }
+        while let Some(Sent::Passed(slot)) =
+            self.journal.outbox.sent.pop_front_if(|sent| matches!(sent, Sent::Passed(_)))
+        {
+            self.release_slot(slot, memory, now);
+        }
+        if self.journal.outbox.sent.is_empty() {
+            self.journal.outbox.sent_cost = 0;
+        }
+    }
+}
+
+impl Engine {
+    pub(super) fn drive_appends(&mut self, ownership: Ownership) {
+        let partition = self.partitions.expect(ownership);
+        if partition.journal.outbox.is_sending() {
+            return;
+        }
+        while let Some(&slot) = partition.journal.outbox.ended.front()
+            && partition.journal.index[slot].position == NOWHERE
+        {
+            partition.journal.outbox.ended.pop_front();
+            partition.release_slot(slot, &mut self.memory, self.now);
+            partition.schedule(&mut self.runnable);
+        }
+        let (Claim::Held(claim), true) = (partition.journal.claim, partition.journal.has_unsent()) else { return };
+        let outbox = &mut partition.journal.outbox;
+        let is_awaited = partition.is_short || partition.leaving.is_some() || self.isolation.is_active();
+        if self.now < outbox.send_at && !is_awaited {
+            if !std::mem::replace(&mut outbox.has_timer, true) {
+                self.timers.push(Reverse((outbox.send_at, Timer::Append(ownership))));
+            }
+            return;
+        }
+        self.send_run(ownership, claim);
+    }
+
+    fn send_run(&mut self, ownership: Ownership, claim: i64) {
+        let journals = || self.partitions.iter().map(|partition| &partition.journal);
+        let parked =
+            |journal: &Journal| journal.parked().saturating_sub(journal.dormant.len()) + journal.outbox.sent.len();
+        let room = self.plan.max_parked.min(self.memory.slots_max()).saturating_sub(journals().map(parked).sum());
+        let cost_max = self.memory.run_cost_max(journals().map(|journal| journal.outbox.sent_cost).sum());
+
+        let partition = self.partitions.expect(ownership);
+        let guard = &mut self.guards[partition.id.topic];
+        let room = if partition.leaving.is_some() { 0 } else { room.min(guard.parking_room) };
+        let Partition { journal, ledger, .. } = partition;
+        let (mut parked, newly_parked) = journal.compose(|entry| ledger[entry].cost(), room, cost_max);
+        guard.spend_parking_room(newly_parked);
+        // Records that fall due together then lie together, and a sweep passes over the rest.
+        parked.sort_by_cached_key(|&slot| ledger[journal.index[slot].entry].due());
+        journal.outbox.sent.extend(parked.into_iter().map(Sent::Parked));
+
+        let (first_id, mut appends) = (self.append_count, Vec::new());
+        for &sent in &partition.journal.outbox.sent {
+            let stamp = Stamp { claim, sequence: partition.journal.outbox.sequence + appends.len() as u64 };
+            let id = AppendId(first_id + appends.len() as u64);
+            appends.extend(partition.append(sent, stamp, self.now).map(|(payload, entry)| Append {
+                id,
+                payload,
+                entry,
+            }));
+        }
+        if appends.is_empty() {
+            return;
+        }
+        self.append_count += appends.len() as u64;
+        let outbox = &mut partition.journal.outbox;
+        outbox.sequence += appends.len() as u64;
+        (outbox.ids, outbox.send_at, outbox.has_timer) = (first_id..self.append_count, self.now + PACE, false);
+        partition.journal.tail.heard_at = self.now;
+        if partition.is_short {
+            self.making_room = Some((ownership, self.now + ROOM_TIME_MAX));
+        }
+        self.actions.push_back(Action::Append(partition.id, appends));
+    }
+
+    /// An append has failed. A success needs no report, since an entry counts only once it is read back.
+    pub fn handle_append_failed(&mut self, id: AppendId, error: WriteError) {
+        let Some(partition) = self.partitions.iter_mut().find(|it| it.journal.outbox.ids.contains(&id.0)) else {
+            return;
+        };
+        let (journal, ownership) = (&mut partition.journal, partition.ownership);
+        let later = (journal.outbox.ids.end - 1 - id.0) as usize;
+        let failed = journal.outbox.sent.iter().rev().filter(|sent| !matches!(sent, Sent::Passed(_))).nth(later);
+        let is_run = !matches!(journal.claim, Claim::Sent(_));
+        if let (WriteErrorKind::TooLarge, Some(&Sent::Parked(slot)), true) = (error.kind, failed, is_run) {
+            journal.index[slot].stored = Stored::Refused;
+            let notice = Notice::TooLargeToPark(partition.source.clone(), journal.index[slot].offset);
+            journal.claim = Claim::Due(self.now);
+            journal.has_work = true;
+            return self.notify(notice);
+        }
+        if error.kind == WriteErrorKind::Missing {
+            self.ask_for_topics();
+        }
+        self.claim_again_later(ownership, error.text);
+    }
+}

@@ -1,0 +1,187 @@
+//! Rebuilding the index from the journal at a take-over, and joining it to what the source gives.
+
+use std::collections::{HashMap, HashSet};
+use std::hash::BuildHasher;
+
+use foldhash::fast::FixedState;
+use hashbrown::HashTable;
+
+use super::index::{Cover, Index, Slot, Turn};
+use super::trim::Generations;
+use super::{Journal, parking};
+use crate::engine::entry::{Trouble, lane_of};
+use crate::engine::memory::{self, Memory};
+use crate::engine::partition::Partition;
+use crate::engine::{Engine, Notice, Ownership};
+use crate::journal::Read;
+use crate::record::Fetched;
+use crate::time::Time;
+
+/// After the group's offsets were moved back there may be a note for every record, so only this many keep errors.
+const NOTES_WITH_ERRORS_MAX: usize = 4096;
+
+#[derive(Default)]
+pub(super) struct Restore {
+    by_position: HashTable<u32>,
+    /// Slots of records from a topic of this name that has since been deleted.
+    former: HashSet<u32, FixedState>,
+    /// The offset that the source is read from.
+    start: i64,
+    /// How many parked records the commit spoke of.
+    expected: u32,
+    /// Whether the journal doesn't begin as trimming leaves it: with an earlier owner's claim.
+    pub is_beheaded: bool,
+}
+
+/// For each dormant slot that the commit doesn't cover: the timestamp that tells its record, and its failures.
+pub(super) type Notes = HashMap<u32, (i64, Option<Box<Trouble>>), FixedState>;
+
+fn hash(position: i64) -> u64 {
+    FixedState::default().hash_one(position)
+}
+
+impl Journal {
+    /// Says what the partition was taken over from.
+    pub fn restore_for(&mut self, start: Option<i64>, parked: u32) {
+        if let Some(restore) = &mut self.restore {
+            (restore.start, restore.expected) = (start.unwrap_or(0), parked);
+        }
+    }
+
+    pub(super) fn restore_anew(&mut self, now: Time) {
+        (self.index, self.notes, self.generations) = (Index::new(now), Notes::default(), Generations::default());
+        if let Some(restore) = &mut self.restore {
+            **restore = Restore { start: restore.start, expected: restore.expected, ..Restore::default() };
+        }
+    }
+
+    fn cancel(&mut self, position: i64) {
+        let Some(restore) = &mut self.restore else { return };
+        let found = restore.by_position.find_entry(hash(position), |&slot| self.index[slot].position == position);
+        if let Ok((slot, _)) = found.map(|found| found.remove()) {
+            self.index.slots.remove(slot as usize);
+            restore.former.remove(&slot);
+            self.notes.remove(&slot);
+            self.generations.forget(position);
+        }
+    }
+}
+
+impl Engine {
+    pub(super) fn restore_entry(&mut self, ownership: Ownership, record: &Fetched, read: Read<'_>) {
+        let partition = self.partitions.expect(ownership);
+        let parked = match read {
+            Read::Parked(_, parked) => parked,
+            Read::Done(_, position) => return partition.journal.cancel(position),
+            _ => return,
+        };
+        parked.replaces.into_iter().for_each(|position| partition.journal.cancel(position));
+        let is_finished = partition.was_finished(parked.offset);
+        let Journal { restore: Some(restore), index, notes, generations, .. } = &mut partition.journal else { return };
+
+        let lane = lane_of(&record.payload, self.plan.settings.ordering, &self.key_hasher);
+        let mut slot = Slot::new(parked.offset, lane);
+        let latest = self.now + self.topics[partition.id.topic].longest_wait;
+        (slot.position, slot.due) =
+            (record.offset, parking::due(parked.failed.map(|(_, standing)| standing)).min(latest));
+        let attempts = parked.failed.map_or(0, |(history, _)| history.attempts);
+        slot.describe(memory::cost(&record.payload) + parked.failed.map_or(0, |_| Trouble::COST_MIN), attempts);
+        let slot = index.insert(slot);
+        restore.by_position.insert_unique(hash(record.offset), slot, |&slot| hash(index[slot].position));
+        generations.count(record.offset);
+
+        if parked.source != partition.source.identity {
+            restore.former.insert(slot);
+        } else if parked.offset >= restore.start && !is_finished {
+            let errors = parked.errors.filter(|_| notes.len() < NOTES_WITH_ERRORS_MAX);
+            let trouble = parked.failed.map(|failed| Trouble::restored(failed, errors, index[slot].due));
+            notes.insert(slot, (parked.timestamp, trouble));
+        }
+    }
+
+    /// Our first claim has been read, and with it all that earlier owners wrote.
+    pub(super) fn end_restore(&mut self, ownership: Ownership) {
+        let partition = self.partitions.expect(ownership);
+        let Some(restore) = partition.journal.restore.take() else { return };
+        let Restore { by_position, former, start, expected, is_beheaded } = *restore;
+        drop(by_position);
+        let index = &partition.journal.index;
+        let mut slots: Vec<_> = index.slots.iter().map(|(slot, _)| slot as u32).collect();
+        slots.sort_by_cached_key(|slot| {
+            if former.contains(slot) { i64::MIN + index[*slot].offset } else { index[*slot].offset }
+        });
+        let missing = (expected as usize).saturating_sub(slots.len());
+        for slot in slots {
+            if former.contains(&slot) || partition.journal.index[slot].offset < start {
+                partition.wake(slot, &mut self.memory, self.now);
+            } else {
+                partition.journal.dormant.push_back(slot);
+            }
+        }
+        if is_beheaded && missing > 0 {
+            self.counters.parked_lost += missing as u64;
+            let notice = Notice::ParkedLost(partition.source.clone(), missing);
+            self.notify(notice);
+        }
+    }
+}
+
+impl Partition {
+    /// The source position has reached `offset`, so every record that could come before these slots is in its lane.
+    pub fn wake_dormant(&mut self, offset: i64, memory: &mut Memory, now: Time) {
+        let is_passed = |slot: u32, index: &Index| index[slot].offset < offset;
+        while let Some(slot) = self.journal.dormant.pop_front_if(|slot| is_passed(*slot, &self.journal.index)) {
+            self.journal.notes.remove(&slot);
+            self.wake(slot, memory, now);
+        }
+    }
+
+    fn wake(&mut self, slot: u32, memory: &mut Memory, now: Time) {
+        self.join_lane(slot);
+        if self.journal.index[slot].turn == Turn::Head {
+            self.journal.index.put_on_agenda(slot);
+        }
+        self.settle_slot(slot, memory, now);
+    }
+
+    fn join_lane(&mut self, slot: u32) {
+        self.park_lane_of(self.journal.index[slot].lane);
+        self.journal.index.enqueue(slot);
+        self.journal.has_work = true;
+    }
+
+    /// The dormant slot of a record that the source has just given, if it has one.
+    pub fn take_twin(&mut self, record: &Fetched) -> Option<(u32, Option<Box<Trouble>>)> {
+        let Journal { dormant, notes, index, .. } = &mut self.journal;
+        let slot = dormant.pop_front_if(|slot| {
+            // A truncated log repeats offsets.
+            index[*slot].offset == record.offset && notes.get(slot).is_some_and(|note| note.0 == record.timestamp)
+        })?;
+        Some((slot, notes.remove(&slot)?.1))
+    }
+
+    /// Joins a new entry to its dormant slot, with whichever of their failures are later. Returns whether it is a head.
+    pub fn reunite(
+        &mut self,
+        index: u32,
+        (slot, parked): (u32, Option<Box<Trouble>>),
+        memory: &mut Memory,
+        now: Time,
+    ) -> bool {
+        self.join_lane(slot);
+        self.attach(slot, index);
+        let lateness = |trouble: &Trouble| (trouble.history.attempts, trouble.history.backoffs, trouble.standing);
+        self.discharge(index, memory);
+        let committed = std::mem::replace(&mut self.ledger[index].trouble, parked);
+        if committed.as_deref().map(lateness) > self.ledger[index].trouble.as_deref().map(lateness) {
+            let failures = self.ledger[index].trouble.take().and_then(|parked| parked.failures);
+            self.ledger[index].trouble = committed.map(|committed| Box::new(Trouble { failures, ..*committed }));
+            self.touch(index);
+        }
+        self.charge(index, memory);
+        let Slot { turn, cover, .. } = self.journal.index[slot];
+        self.followers += usize::from(cover == Cover::Blocked);
+        self.settle_slot(slot, memory, now);
+        turn == Turn::Head
+    }
+}
