@@ -58,7 +58,7 @@ enum LogFormat {
 fn main() -> ExitCode {
     let Arguments { command, file, log_format, log_level } = Arguments::parse();
     // The demo tells its own story on stdout.
-    let default_level = if matches!(command, Command::Demo) { LevelFilter::ERROR } else { LevelFilter::INFO };
+    let default_level = if matches!(command, Command::Demo) { LevelFilter::OFF } else { LevelFilter::INFO };
     start_logging(log_format, log_level.unwrap_or(default_level));
     let result = match command {
         Command::Demo => on_runtime(commands::demo::run()),

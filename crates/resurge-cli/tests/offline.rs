@@ -33,6 +33,9 @@ fn the_demo_shows_every_fate() {
         "backing off",
         "invalid (serde_json::Error): dead-lettered",
         "exhausted",
+        "parked in orders-billing-retry",
+        "an outage",
+        "200 orders were handled, with 0 dead letters",
     ] {
         assert!(shown.contains(expected), "{expected} is not in:\n{shown}");
     }
@@ -71,7 +74,7 @@ fn flags_the_environment_files_and_topic_tables_all_reach_the_plan() {
     let retry = |topic: usize| &report["topics"][topic]["verdicts"][2];
     assert_eq!((&retry(0)["calls"], &retry(0)["dead_letter_topic"]), (&3.into(), &"a-from-env-dlt".into()));
     assert_eq!((&retry(1)["calls"], &retry(1)["dead_letter_topic"]), (&2.into(), &"b.from-file".into()));
-    assert_eq!(retry(1)["waits"], serde_json::json!([{"min_ms": 1000, "max_ms": 1000, "times": 1}]));
+    assert_eq!(retry(1)["waits"], serde_json::json!([{"min_ms": 1000, "max_ms": 1000, "times": 1, "parked": "never"}]));
     assert_eq!(resurge(&TempDir::new().unwrap(), "explain --brokers b --group g --topic t").0, 0);
 }
 
@@ -96,7 +99,13 @@ error: retry.attempts: out of range
     assert_eq!(with_file(&format!("{BASE}[retry]\nattempts = 0"), "run"), (2, String::new(), expected.to_owned()));
 
     let cases = [
-        ("[retry]\natempts = 3", 5, "expected one of `layout`, `attempts`"),
+        ("[retry]\natempts = 3", 5, "expected one of `layout`, `topic`"),
+        ("[dead_letter]\nlimit = '50'", 5, "a percentage"),
+        ("[retry]\ntopic = 'orders'", 5, "also a source topic"),
+        ("[retry]\ntopic = 'orders-billing-dlt'", 5, "also a dead-letter topic"),
+        ("[topic.orders.retry]\nmax_parked = 5", 5, "set it under [retry]"),
+        ("[handler]\ncommand = ['cat']\nbatch = 5", 6, "write batch = 1"),
+        ("ordering = 'partition'\n[handler]\nbatch = 5", 6, "ordering = \"key\""),
         ("[retry]\ninitial = 5", 5, "a duration with its unit"),
         ("[retry]\ninitial = '10m'", 5, "raise `max`"),
         ("ordering = 'keys'", 4, "expected one of `key`, `partition`, `none`"),

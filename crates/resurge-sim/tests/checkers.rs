@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use resurge_core::engine::{Commit, PartitionId, Status};
 use resurge_core::plan::Plan;
-use resurge_core::record::{Headers, Payload};
+use resurge_core::record::{Fetched, Headers, Payload};
 use resurge_core::settings::{Retry, Settings};
 use resurge_core::time::Time;
 use resurge_core::verdict::{Reason, Verdict};
@@ -36,6 +36,13 @@ fn commit(offset: i64) -> Vec<Event> {
     vec![Committed(PARTITION, Commit { offset, metadata: Vec::new() })]
 }
 
+fn entry(offset: i64, fields: &str, value: &str) -> Vec<Event> {
+    let mut headers = Headers::default();
+    headers.push(b"resurge.entry", Some(format!("1 {fields}").replace(' ', "\t").as_bytes()));
+    let payload = Payload::new(Some(b"key"), Some(value.as_bytes()), &headers);
+    vec![Appended(PARTITION, Fetched { offset, timestamp: 0, payload })]
+}
+
 /// The promise that these steps break, a second apart, after three records of one key. Retries wait 1 s, then 2 s.
 fn broken(steps: &[Vec<Event>]) -> Option<&'static str> {
     let mut settings = Settings::default();
@@ -52,7 +59,7 @@ fn broken(steps: &[Vec<Event>]) -> Option<&'static str> {
 
 fn status(unfinished: usize, bytes: u64) -> Vec<Event> {
     let partition = serde_json::json!({
-        "topic": "t", "partition": 0, "unfinished": unfinished, "ready": 0, "running": 0, "waiting": 0, "held": 0, "delayed": [],
+        "topic": "t", "partition": 0, "unfinished": unfinished, "ready": 0, "running": 0, "waiting": 0, "parked": 0, "held": 0, "delayed": [],
     });
     let mut status = Status::default();
     status.partitions.push(serde_json::from_value(partition).unwrap());
@@ -69,9 +76,14 @@ fn a_sound_history_passes_and_so_does_a_full_replay_after_a_fault() {
 fn each_promise_can_be_broken() {
     let (fails, pause, crash) = (|attempt| call(0, attempt, Verdict::Retry), Vec::new, || vec![Disrupted(PARTITION)]);
     let letter = |reason, value| vec![DeadLettered(at(0), reason, payload(value))];
+    let (claim, parked) =
+        (|| entry(0, "claim 1 t g", ""), |position, value| entry(position, "parked 0 0 - 5 0 0", value));
     let cases = [
         ("no loss", vec![ok(0), commit(2)]),
         ("no loss", vec![call(0, 1, Verdict::Invalid), vec![Skipped(at(0), Reason::Invalid)]]),
+        ("no loss", vec![claim(), parked(1, ""), commit(1), entry(2, "done 0 1 1", "")]),
+        ("no loss", vec![claim(), parked(1, ""), commit(1), vec![Trimmed(PARTITION, 2)]]),
+        ("no loss", vec![claim(), entry(1, "claim 2 t g", ""), parked(2, ""), commit(1)]),
         ("key order", vec![fails(1), ok(1)]),
         ("key order", vec![vec![CallStarted(0, at(0), 1), CallStarted(1, at(0), 1)]]),
         ("key order", vec![ok(0), ok(1), crash(), ok(0), ok(2)]),
@@ -83,6 +95,9 @@ fn each_promise_can_be_broken() {
         ("no bystanders", vec![fails(1), letter(Reason::Exhausted, "")]),
         ("no bystanders", vec![call(0, 1, Verdict::Unavailable), letter(Reason::Expired, "")]),
         ("no bystanders", vec![ok(0), status(0, 0), pause(), status(0, 0)]),
+        ("no bystanders", vec![fails(1), letter(Reason::Crash, "")]),
+        ("no bystanders", vec![fails(1), vec![Guarded(0, 0, true)]]),
+        ("faithful copies", vec![claim(), parked(1, "changed")]),
         ("stays in the group", vec![vec![FellOut(0)]]),
         ("clean hand-over", vec![ok(0), ok(0)]),
         ("clean hand-over", vec![ok(0), commit(1), crash(), ok(0)]),

@@ -45,7 +45,7 @@ fn it_gives_the_calls_outputs_and_dead_letters_in_virtual_time() {
         (0, 2, "invalid"),
         (1100, 0, "retry"),
         (3200, 0, "retry"),
-        (3300, 1, "ok"),
+        (3350, 1, "ok"),
         (60_000, 3, "ok"),
     ];
     assert_eq!(calls(&report), expected);

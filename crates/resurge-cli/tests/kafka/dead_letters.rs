@@ -76,6 +76,7 @@ fn first_is_invalid() -> Server {
 fn a_deleted_dead_letter_topic_holds_only_that_key_until_it_is_back() {
     let (topic, server) = (Topic::new(1), first_is_invalid());
     topic.create(&topic.dlt, 1, &[]);
+    topic.create_retry_topic(1, &[]);
     let member = topic.run(&server, "create_topics = false");
     member.wait_for_log("assigned");
     topic.delete(&topic.dlt);
@@ -100,7 +101,8 @@ fn a_denied_dead_letter_topic_holds_only_that_key_until_it_is_allowed() {
     topic.create(&topic.dlt, 1, &[]);
     let allow = |what: String| drop(topic.tool("AclCommand", &format!("--add --allow-principal User:guest {what}")));
     allow(format!("--operation Read --resource-pattern-type prefixed --topic {0} --group {0}", topic.name));
-    // librdkafka takes it as fatal if it may write to no topic at all, and the producer is then replaced.
+    topic.create_retry_topic(1, &[]);
+    allow(format!("--operation Write --topic {}", topic.retry));
     let member = crate::security::run_as(&topic, "guest", testbed::PASSWORD, &format!("url = '{}'", server.url));
     let mend = || allow(format!("--operation Write --topic {}", topic.dlt));
     assert_held_until_writable(&topic, &server, &member, "uthorization failed", mend);

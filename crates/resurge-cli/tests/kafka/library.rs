@@ -1,63 +1,13 @@
 //! The library's public API.
 
-use std::sync::{Arc, Mutex};
-
 use anyhow::Context;
 use rdkafka::Message;
 use resurge::{
-    Consumer, Error, GiveUp, Handler, Json, OrVerdict, Ordering, Output, Policy, Record, Retry, Rule, Verdict,
+    Error, GiveUp, Handler, Json, OrVerdict, Ordering, Output, Policy, Record, Rule, Verdict,
 };
 use resurge_core::record::{Headers, Payload};
 
 use crate::support::*;
-
-struct Running(resurge::Handle, tokio::task::JoinHandle<Result<(), Error>>);
-
-impl Running {
-    fn start(consumer: Consumer) -> Self {
-        Self(consumer.handle(), RUNTIME.spawn(consumer.run_until(std::future::pending())))
-    }
-
-    fn status(&self) -> resurge::Status {
-        RUNTIME.block_on(self.0.status()).unwrap_or_default()
-    }
-
-    fn end(self) -> Result<(), Error> {
-        eventually("it ends", || self.1.is_finished());
-        RUNTIME.block_on(self.1).unwrap()
-    }
-
-    fn stop(self) {
-        self.0.stop();
-        self.end().unwrap();
-    }
-}
-
-fn quick() -> Retry {
-    Retry::default().attempts(4).initial(millis(10))
-}
-
-fn consumer(topic: &Topic) -> Consumer {
-    Consumer::new(&topic.brokers, &topic.name).retry(quick())
-}
-
-/// A list that handlers and hooks add to.
-struct Log<T>(Arc<Mutex<Vec<T>>>);
-
-impl<T: Clone + Send + 'static> Log<T> {
-    fn new() -> Self {
-        Self(Arc::default())
-    }
-
-    fn adder(&self) -> impl Fn(T) + Clone + Send + Sync + use<T> {
-        let list = self.0.clone();
-        move |item| list.lock().unwrap().push(item)
-    }
-
-    fn all(&self) -> Vec<T> {
-        self.0.lock().unwrap().clone()
-    }
-}
 
 #[derive(Debug, thiserror::Error)]
 enum Bank {
@@ -220,13 +170,13 @@ fn give_up_skips_holds_or_stops_and_a_held_record_stays_held_through_a_restart()
     for _ in 0..2 {
         let running = start(GiveUp::Hold);
         eventually("it is held", || {
-            running.status().partitions.first().is_some_and(|it| it.held == 1 && it.unfinished == 2)
+            running.status().partitions.first().is_some_and(|it| it.held == 1 && it.parked == 2)
         });
         running.stop();
-        assert_eq!((calls.all(), topic.committed()), (vec![0, 0, 2], vec![0]));
+        assert_eq!((calls.all(), topic.committed()), (vec![0, 0, 2], vec![3]));
     }
     let running = start(GiveUp::Skip);
-    topic.wait_for_lag_0();
+    topic.wait_until_nothing_waits();
     assert_eq!((running.status().skipped, calls.all(), topic.partitions(&topic.dlt)), (1, vec![0, 0, 2, 1], 0));
     running.stop();
 }

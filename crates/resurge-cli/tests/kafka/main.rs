@@ -1,16 +1,21 @@
 //! Tests on real Apache Kafka. `cargo xtask test` starts it; without it they fail.
 
+mod batches;
 mod chaos;
 mod command_handler;
 mod contract;
+mod crashes;
 mod dead_letters;
 mod drain;
 mod http_handler;
 mod library;
 mod memory;
+mod outages;
+mod parking;
 mod progress;
 mod reading;
 mod rebalancing;
+mod retry_topic;
 mod security;
 mod shutdown;
 mod support;

@@ -42,17 +42,21 @@ fn memory_levels_off_within_the_budget_and_one_stuck_partition_holds_up_no_other
         eprintln!("{} MiB above the idle {} MiB, of a budget of {} MiB", taken >> 20, idle >> 20, budget >> 20);
         assert!(taken <= budget);
     };
-    eventually("all partitions are paused", || member.get("/status").matches("fetching is paused").count() == 100);
+    member.wait_for_log("outage");
+    let mut before = 0;
+    eventually("fetching has stopped", || {
+        sleep_ms(1500);
+        let now = member.status()["memory_bytes"].as_u64().unwrap();
+        std::mem::replace(&mut before, now) == now
+    });
     assert_within_budget();
 
     most_mended.open();
-    let mut expected = vec![each as i64; 100];
-    expected[0] = 0;
-    eventually("the rest has drained", || topic.committed() == expected);
+    eventually("the rest has drained", || topic.committed()[1..] == [each as i64; 99]);
     assert_within_budget();
 
     all_mended.open();
-    topic.wait_for_lag_0();
+    topic.wait_until_nothing_waits();
     assert_eq!((handled.lock().unwrap().len(), topic.dead_letters().len()), (100 * each, 0));
-    topic.delete(&topic.name);
+    [&topic.name, &topic.retry].into_iter().for_each(|name| topic.delete(name));
 }

@@ -135,7 +135,7 @@ fn more_waiting_records_than_the_map_holds_keep_their_attempts_through_restarts_
     topic.produce(0..5000);
     let server =
         Server::start(|call| if call.offset % 2 == 0 { reply(200) } else { reply(500).header("retry-after", 8) });
-    let settings = "concurrency = 500\n[retry]\nattempts = 2";
+    let settings = "concurrency = 500\n[retry]\nattempts = 2\nlayout = 'none'";
     let mut member = topic.run(&server, settings);
     eventually("the map is full", || member.get("/status").contains("progress map is full"));
     member.stop();

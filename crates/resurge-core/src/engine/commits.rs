@@ -64,6 +64,10 @@ impl Commits {
         self.count + 1
     }
 
+    pub fn has_ended(&self, number: u64) -> bool {
+        number + u64::from(self.is_in_flight()) <= self.count
+    }
+
     /// If a tick is due, gives whether it is one that commits idle partitions too.
     pub fn tick(&mut self, now: Time) -> Option<bool> {
         (now >= self.tick_at).then_some(())?;

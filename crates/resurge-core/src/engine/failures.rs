@@ -87,6 +87,10 @@ impl Engine {
                 return Step::GiveUp(Reason::Crash);
             }
             suspicion.has_died_alone = true;
+            // The death is its own, so it uses an attempt, but never the last: a bad deploy dies on every record.
+            if verdict == Verdict::Unavailable && !guard.is_open() {
+                history.attempts = history.attempts.max((history.attempts + 1).min(ladder.attempts - 1));
+            }
         } else if verdict != Verdict::Unavailable {
             // It has reached the handler, which has survived it.
             *suspicion = Suspicion::NONE;

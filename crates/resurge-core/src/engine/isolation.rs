@@ -123,12 +123,14 @@ impl Engine {
             let delivery = partition.delivery(id.entry, partition.ledger[id.entry].attempts() + 1);
             self.notify(Notice::Isolating(delivery));
         }
-        let &(id, commit) = self.isolation.named.front()?;
-        let partition = self.partitions.expect(id.ownership);
-        let is_parked =
-            partition.stored(id.entry).is_none_or(|stored| matches!(stored, Stored::Current | Stored::Refused));
-        (is_parked && partition.is_confirmed && partition.committed_by >= commit).then_some(())?;
-        self.isolation.named.pop_front().map(|(id, _)| id)
+        let is_stored = |&(id, commit): &(CallId, u64)| {
+            let partition = self.partitions.get(id.ownership).expect("a named record's partition is owned");
+            let is_parked = partition.stored(id.entry).is_none_or(|it| matches!(it, Stored::Current | Stored::Refused));
+            is_parked && partition.is_confirmed && partition.committed_by >= commit
+        };
+        let mut sent = self.isolation.named.iter().take_while(|(_, commit)| self.commits.has_ended(*commit));
+        let place = sent.position(is_stored)?;
+        self.isolation.named.remove(place).map(|(id, _)| id)
     }
 
     /// A call has ended. Returns whether it was a suspect's, which ran alone.

@@ -32,6 +32,7 @@ pub(super) struct HandOver {
     flush_until: Option<Time>,
     /// Whether the group waits for an [`Action::Release`].
     releases: bool,
+    is_stop: bool,
     /// Whether its commit has nothing to say but that the partitions are no longer in use.
     is_formality: bool,
 }
@@ -319,8 +320,10 @@ impl Engine {
         let earlier = self.hand_over.take();
         self.hand_over = Some(HandOver {
             cancel_at: earlier.as_ref().map_or(self.now + timeout, |it| it.cancel_at.min(self.now + timeout)),
-            flush_until: None,
-            is_formality: false,
+            // Nothing that comes after a stop may put its end off.
+            flush_until: earlier.as_ref().filter(|it| it.is_stop).and_then(|it| it.flush_until),
+            is_stop: self.stopping.is_some(),
+            is_formality: earlier.as_ref().is_some_and(|it| it.is_stop && it.is_formality),
             releases: releases || earlier.is_some_and(|earlier| earlier.releases),
         });
     }

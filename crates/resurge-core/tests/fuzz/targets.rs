@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use base64::Engine as _;
-use resurge_core::engine::{Action, Assignment, Commit, Engine, PartitionId};
+use resurge_core::engine::{Action, Assignment, Commit, Engine, PartitionId, Reading};
+use resurge_core::journal;
 use resurge_core::plan::Plan;
-use resurge_core::progress::{ProgressMap, Standing};
+use resurge_core::progress::{Hole, ProgressMap, Standing};
 use resurge_core::record::{Delivery, Fetched, Header, Headers, Payload, Source};
-use resurge_core::settings::{Ordering, Settings};
+use resurge_core::settings::{Layout, Ordering, Settings};
 use resurge_core::time::Time;
 use resurge_core::verdict::{Outcome, Verdict};
 use resurge_core::wire::http::{self, Response};
-use resurge_core::wire::json::{Answer, write_record};
+use resurge_core::wire::json::{Answer, read_batch_answers, write_record};
 
 pub const COMMITTED: i64 = 1000;
 const RECORDS: i64 = 40;
@@ -31,13 +32,13 @@ pub fn progress_map(bytes: &[u8]) {
 fn take_over(metadata: &[u8]) {
     let mut settings = Settings::default();
     (settings.brokers, settings.group, settings.topics) = ("b".into(), "g".into(), vec!["t".into()]);
-    settings.ordering = Ordering::None;
+    (settings.ordering, settings.retry.layout) = (Ordering::None, Some(Layout::None));
     let mut engine = Engine::new(Arc::new(Plan::new(settings).unwrap()), now(), 0);
     let commits = [(0, Commit { offset: COMMITTED, metadata: metadata.to_vec() })].into();
     engine.handle_assigned(&[Assignment { partition_count: 1, partitions: vec![0], commits, ..Assignment::default() }]);
     let record = |offset| Fetched { offset, timestamp: 0, payload: Payload::new(None, None, &Headers::default()) };
     engine.handle_fetched(PartitionId { topic: 0, partition: 0 }, 0, (COMMITTED..COMMITTED + RECORDS).map(record));
-    let mut called = Vec::new();
+    let (mut called, mut is_confirmed) = (Vec::new(), false);
     loop {
         while let Some(call) = engine.poll_call() {
             called.push(call.delivery.record.offset);
@@ -45,7 +46,8 @@ fn take_over(metadata: &[u8]) {
         }
         match engine.poll_action() {
             Some(Action::Commit(commits)) => {
-                assert_eq!(commits[0].1.offset, COMMITTED);
+                assert!(commits[0].1.offset == COMMITTED || is_confirmed);
+                is_confirmed = true;
                 engine.handle_commit_ended(&[]);
             }
             Some(_) => {}
@@ -53,6 +55,17 @@ fn take_over(metadata: &[u8]) {
         }
     }
     let map = ProgressMap::decode(COMMITTED, metadata, now()).ok();
+    // Its records are in a retry topic that these settings don't read, or it asks for calls to be named first.
+    let is_named = |hole: &Hole| {
+        hole.failed.is_some_and(|(history, standing)| {
+            history.suspicion.is_suspect || matches!(standing, Standing::Named { .. })
+        })
+    };
+    if map.as_ref().is_some_and(|map| map.parked.is_some() || map.crashes > 0 || map.holes.iter().any(is_named)) {
+        return assert!(called.iter().all(|offset| {
+            map.iter().all(|map| *offset >= map.end || map.holes.iter().any(|hole| hole.offset == *offset))
+        }));
+    }
     let is_due = |offset: &i64| match map.as_ref().filter(|map| *offset < map.end) {
         None => true,
         Some(map) => map.holes.iter().find(|hole| hole.offset == *offset).is_some_and(|hole| match hole.failed {
@@ -61,6 +74,52 @@ fn take_over(metadata: &[u8]) {
         }),
     };
     assert_eq!(called, (COMMITTED..COMMITTED + RECORDS).filter(is_due).collect::<Vec<_>>());
+    engine.status();
+}
+
+/// As a journal's entries, one a line, which a new owner restores and reads back. No entry is called twice.
+pub fn journal(bytes: &[u8]) {
+    let mut settings = Settings::default();
+    (settings.brokers, settings.group, settings.topics) = ("b".into(), "g".into(), vec!["t".into()]);
+    let (mut engine, id) =
+        (Engine::new(Arc::new(Plan::new(settings).unwrap()), now(), 0), PartitionId { topic: 0, partition: 0 });
+    let commits = [(0, Commit { offset: COMMITTED, metadata: Vec::new() })].into();
+    engine.handle_assigned(&[Assignment { partition_count: 1, partitions: vec![0], commits, ..Assignment::default() }]);
+    let record = |offset: usize, headers: &Headers| Fetched {
+        offset: offset as i64,
+        timestamp: 0,
+        payload: Payload::new(None, Some(&offset.to_be_bytes()), headers),
+    };
+    let mut log = Vec::new();
+    for line in bytes.split(|&byte| byte == b'\n') {
+        let mut headers = Headers::default();
+        headers.push(journal::HEADER.as_bytes(), Some(line));
+        log.push(record(log.len(), &headers));
+    }
+    engine.handle_journal_read(Reading::Tail, id, 0, log.clone());
+    let mut called = std::collections::BTreeSet::new();
+    loop {
+        while let Some(call) = engine.poll_call() {
+            assert!(called.insert(call.delivery.record.payload.value().unwrap().to_vec()));
+            engine.handle_call_ended(call.id, Outcome::Handled(Vec::new()));
+        }
+        match engine.poll_action() {
+            Some(Action::Commit(_)) => engine.handle_commit_ended(&[]),
+            Some(Action::Read(Reading::Sweep, _, Some(from))) => {
+                engine.handle_journal_read(Reading::Sweep, id, 0, log[from as usize..].to_vec())
+            }
+            Some(Action::Append(_, appends)) => {
+                for append in appends {
+                    let mut headers = Headers::default();
+                    append.headers().for_each(|header| headers.push(header.name, header.value));
+                    log.push(record(log.len(), &headers));
+                    engine.handle_journal_read(Reading::Tail, id, 0, log.last().cloned());
+                }
+            }
+            Some(_) => {}
+            None => break,
+        }
+    }
     engine.status();
 }
 
@@ -113,6 +172,9 @@ pub fn headers(bytes: &[u8]) {
 /// As a line on a child's stdout. Only an object that says so is a success, and only for the id that it names.
 pub fn child_answer(bytes: &[u8]) {
     let Answer { id, result } = Answer::parse(bytes, None);
+    assert!(
+        read_batch_answers(&[b"[", bytes, b"]"].concat(), 7).is_ok_and(|results| results.len() == 7) || id.is_none()
+    );
     // This parser is stricter than ours about what lies in fields that we ignore.
     let Ok(json) = serde_json::from_slice::<serde_json::Value>(bytes) else { return };
     assert!(id.is_none() || json["id"].as_u64() == id);

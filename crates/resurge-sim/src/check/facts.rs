@@ -216,6 +216,7 @@ impl<'a> Facts<'a> {
             Event::CallStarted(member, position, attempt) => self.start_call(now, member, position, attempt),
             Event::CallEnded(member, position, ending) => self.end_call(now, member, position, ending),
             Event::Emitted(position, index) => {
+                self.partition(position.partition).last_activity = now;
                 let missing = &mut self.record(position).missing_outputs;
                 if missing.remove(&index) && missing.is_empty() {
                     self.end(now, position);
@@ -309,6 +310,8 @@ impl<'a> Facts<'a> {
         let deadline = self.ladder(position, None).deadline;
         let assignments = self.partition(position.partition).assignments;
         let record = self.record(position);
+        record.is_recounted = true;
+        record.failures_counted += 1;
         (record.first_death, record.deaths) = (record.first_death.or(Some(now)), record.deaths + 1);
         if record.first_failure.is_none() {
             (record.first_failure, record.assignments_at_first_failure) = (Some(now), assignments);

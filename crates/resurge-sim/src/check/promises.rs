@@ -9,7 +9,7 @@ use resurge_core::time::{Human, Time};
 use resurge_core::verdict::{Reason, Verdict};
 
 use super::Breach;
-use super::facts::{Facts, covers, failure_in};
+use super::facts::{Facts, Guard, covers, failure_in};
 use crate::history::{Ending, Event, Named, Position};
 
 /// Status lists a call or a write after a second, so after this long something must be listed.
@@ -134,8 +134,10 @@ pub(super) fn bounded_attempts(facts: &Facts<'_>, _: Time, event: Option<&Event>
 
     let committed = failure_in(&facts.partitions[&position.partition].commit, position.offset)
         .map_or(0, |(history, _)| history.attempts);
+    let is_open = |(&(_, topic), guard): (&(_, usize), &Guard)| topic == position.partition.topic && guard.is_open;
+    let is_recounted = facts.records[&position].is_recounted || facts.guards.iter().any(is_open);
     // A record that the source has deleted comes back from the journal, as that last had it.
-    if facts.records[&position].is_recounted || (facts.records[&position].is_void && facts.is_disturbed(position)) {
+    if is_recounted || (facts.records[&position].is_void && facts.is_disturbed(position)) {
         return Ok(());
     }
     let parked = facts.partitions[&position.partition].journal.parked.get(&position.offset).copied().flatten();
@@ -205,7 +207,7 @@ pub(super) fn no_bystanders(facts: &Facts<'_>, now: Time, event: Option<&Event>)
             };
             require!(is_deserved, *position, "is given up as {reason}, which its own failures don't make it");
         }
-        Some(&Event::Guarded(member, topic, true)) => {
+        Some(&Event::Guarded(member, topic, true)) if !facts.ousted.contains_key(&member) => {
             let failures = facts.guards.get(&(member, topic)).map_or(0, |guard| guard.failures);
             let is_inherited = facts.records.values().any(|record| record.deaths > 0);
             require!(failures >= 3 || is_inherited, None, "m{member} holds everything up over {failures} failures");

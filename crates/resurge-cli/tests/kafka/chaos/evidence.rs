@@ -10,8 +10,9 @@ use resurge::plan::Plan;
 use resurge::time::Time;
 use resurge::wire::http::Response;
 use resurge::{Reason, Verdict};
+use resurge_core::dead_letter::is_added;
 use resurge_core::engine::PartitionId;
-use resurge_core::record::{Headers, Payload};
+use resurge_core::record::{Fetched, Headers, Payload};
 use resurge_sim::history::{Ending, Event, History, MemberId, Position};
 
 use super::{Chaos, PARTITIONS};
@@ -51,7 +52,7 @@ fn payload(message: &OwnedMessage) -> Payload {
     let mut own = Headers::default();
     let headers = message.headers().into_iter().flat_map(|headers| headers.iter());
     headers
-        .filter(|header| !header.key.starts_with("resurge."))
+        .filter(|header| !is_added(header.key.as_bytes()))
         .for_each(|header| own.push(header.key.as_bytes(), header.value));
     Payload::new(message.key(), message.payload(), &own)
 }
@@ -60,7 +61,7 @@ fn stamp(message: &OwnedMessage) -> Time {
     Time::from_millis(message.timestamp().to_millis().unwrap() as u64)
 }
 
-pub fn gather(chaos: &Chaos<'_>, plan: &Plan) -> History {
+pub fn gather(chaos: &Chaos<'_>, plan: &Plan, journals: Vec<Vec<OwnedMessage>>) -> History {
     let (topic, mut history) = (chaos.topic, History::new());
     let mut latest = BTreeMap::new();
     for message in topic.read(&topic.name) {
@@ -97,6 +98,15 @@ pub fn gather(chaos: &Chaos<'_>, plan: &Plan) -> History {
         let reason = Reason::ALL.into_iter().find(|reason| reason.name() == letter.get("reason")).unwrap();
         history.push((time, Event::DeadLettered(position, reason, payload(&letter.0))));
     }
+    for (entries, partition) in journals.iter().zip(0..) {
+        let mut time = Time::EPOCH;
+        for entry in entries {
+            // Rounded up, so that it comes after what caused it.
+            time = time.max(stamp(entry) + millis(1));
+            let record = Fetched { offset: entry.offset(), timestamp: 0, payload: payload(entry) };
+            history.push((time, Event::Appended(id(partition), record)));
+        }
+    }
     let mut offsets = BTreeMap::new();
     for (at, partition, commit) in topic.commit_log() {
         let time = Time::from_millis(at + 1);
@@ -129,6 +139,10 @@ fn read_log(chaos: &Chaos<'_>, member: MemberId, history: &mut History) {
             let numbers = partitions.split(',').map(|name| name.rsplit('/').next().unwrap().parse().unwrap());
             history.extend(numbers.map(|partition| (time, Event::Assigned(member, id(partition)))));
             assignments.push(time);
+        } else if line.contains("outage: many keys fail") {
+            history.push((time, Event::Guarded(member, 0, true)));
+        } else if line.contains("the outage is over") {
+            history.push((time, Event::Guarded(member, 0, false)));
         } else if line.contains("fell out of the group") {
             history.push((time, Event::FellOut(member)));
             absences.extend(is_excused.then_some((time.minus(UNNOTICED), Some(time))));

@@ -13,8 +13,8 @@ const RECORDS_PER_SECOND: u32 = 400;
 const KEYS: u32 = 300;
 
 /// Each record's value says how the handler treats it, so that a replay meets the same.
-const TREATMENTS: [(&str, u32); 6] =
-    [("ok", 940), ("blip", 20), ("twice", 20), ("never", 5), ("invalid", 10), ("slow", 5)];
+const TREATMENTS: [(&str, u32); 7] =
+    [("ok", 935), ("waits", 5), ("blip", 20), ("twice", 20), ("never", 5), ("invalid", 10), ("slow", 5)];
 
 pub const OUTLASTS: &[u8] = b"outlasts the poll interval";
 
@@ -32,6 +32,7 @@ impl Handler {
                 _ if down.load(Ordering::Relaxed) => reply(503),
                 b"blip" => ok_if(call.attempt > 1, 408),
                 b"twice" => ok_if(call.attempt > 2, 500),
+                b"waits" => ok_if(call.attempt > 1, 500).header("retry-after", 2),
                 b"never" => reply(500),
                 b"invalid" => reply(422),
                 body if body == OUTLASTS => return reply(200).after(super::POLL_INTERVAL_MS + 1000),

@@ -3,6 +3,7 @@
 //! By default it meets each kind of fault once. `cargo xtask chaos` keeps on for `CHAOS_SECONDS`.
 
 mod evidence;
+mod journal;
 mod load;
 
 use std::collections::BTreeMap;
@@ -25,7 +26,7 @@ const POLL_INTERVAL_MS: u64 = 8000;
 /// For this long after a fault, the group may still be recovering from it.
 const AFTERMATH: Duration = Duration::from_secs(20);
 
-const RETRY: &str = "[retry]\nattempts = 4\ninitial = '200ms'\nmax = '2s'";
+const RETRY: &str = "[retry]\nattempts = 4\ninitial = '200ms'\nmax = '2s'\npark_after = '250ms'";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Fault {
@@ -94,6 +95,8 @@ fn run(brokers: &OwnCluster, protocol: &str, duration: Duration, seed: u64) {
         PARTITIONS,
         &[("message.timestamp.type", "LogAppendTime"), ("max.message.bytes", "4000000")],
     );
+    topic.create_retry_topic(PARTITIONS, &[("message.timestamp.type", "LogAppendTime")]);
+    let recorder = journal::Recorder::start(&topic);
     (0..MEMBERS).for_each(|_| chaos.start_member());
     eventually("each has its share", || chaos.members.iter().all(|member| member.owned() == 2));
     let (producer, start) = (load::Producer::start(&topic, seed), Instant::now());
@@ -127,22 +130,27 @@ fn run(brokers: &OwnCluster, protocol: &str, duration: Duration, seed: u64) {
         }
     }
     producer.stop();
-    topic.wait_for_lag_0();
+    topic.wait_until_nothing_waits();
     chaos.living.clone().into_iter().for_each(|member| chaos.stop_member(member));
 
     let config = format!("brokers = 'b'\ngroup = '{0}'\ntopics = ['{0}']\n{1}", topic.name, chaos.settings);
     let plan = resurge::Config::parse("chaos", &config).unwrap().plan().unwrap();
-    let history = evidence::gather(&chaos, &plan);
+    let history = evidence::gather(&chaos, &plan, recorder.stop(&topic));
     let count = |is_counted: fn(&Event) -> bool| history.iter().filter(|(_, event)| is_counted(event)).count();
     let (records, calls) =
         (count(|it| matches!(it, Event::Produced(..))), count(|it| matches!(it, Event::CallStarted(..))));
     let (letters, commits) =
         (count(|it| matches!(it, Event::DeadLettered(..))), count(|it| matches!(it, Event::Committed(..))));
+    let (entries, outages) =
+        (count(|it| matches!(it, Event::Appended(..))), count(|it| matches!(it, Event::Guarded(.., true))));
     eprintln!(
-        "{records} records, {calls} calls, {letters} dead letters, {commits} commits, {} processes, {counts:?}",
+        "{records} records, {calls} calls, {letters} dead letters, {entries} journal entries, {outages} outages, {commits} commits, {} processes, {counts:?}",
         chaos.members.len()
     );
-    assert!(records > 1000 && calls > records && letters > 0 && commits > 100, "the run did too little to judge");
+    assert!(
+        records > 1000 && calls > records && letters > 0 && commits > 100 && entries > 500,
+        "the run did too little to judge"
+    );
 
     if let Err(violation) = check(Conditions { plan: &plan, clocks_differ: false, maps_overflow: false }, &history) {
         let path = testbed::work_dir().join("chaos-trace.txt");

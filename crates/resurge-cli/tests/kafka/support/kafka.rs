@@ -10,7 +10,9 @@ use rdkafka::message::{Headers, OwnedMessage};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 use resurge_core::engine::Commit;
+use resurge_core::progress::ProgressMap;
 use resurge_core::record::Payload;
+use resurge_core::time::Time;
 use testbed::{Cluster, Options};
 
 use super::*;
@@ -58,6 +60,7 @@ pub struct Topic {
     pub brokers: String,
     pub name: String,
     pub dlt: String,
+    pub retry: String,
     admin: AdminClient<DefaultClientContext>,
     reader: BaseConsumer,
 }
@@ -80,7 +83,14 @@ impl Topic {
             .set("reconnect.backoff.max.ms", "500");
         let admin = client.create().unwrap();
         let reader = client.set("group.id", &name).set("enable.auto.commit", "false").create().unwrap();
-        let topic = Self { dlt: format!("{name}-{name}-dlt"), brokers, name, admin, reader };
+        let topic = Self {
+            dlt: format!("{name}-{name}-dlt"),
+            retry: format!("{name}-{name}-retry"),
+            brokers,
+            name,
+            admin,
+            reader,
+        };
         topic.create(&topic.name, partitions, config);
         topic
     }
@@ -96,6 +106,24 @@ impl Topic {
         let new = config.iter().fold(new, |new, (key, value)| new.set(key, value));
         RUNTIME.block_on(self.admin.create_topics([&new], &AdminOptions::new())).unwrap().remove(0).unwrap();
         eventually("the topic shows", || self.partitions(name) == partitions);
+    }
+
+    pub fn create_retry_topic(&self, partitions: i32, config: &[(&str, &str)]) {
+        self.create(
+            &self.retry,
+            partitions,
+            &[&[("retention.ms", "-1"), ("max.message.bytes", "4000000")], config].concat(),
+        );
+    }
+
+    /// How many records the retry topic holds.
+    pub fn journal_size(&self) -> i64 {
+        let size = |partition| {
+            self.reader
+                .fetch_watermarks(&self.retry, partition, millis(5000))
+                .map_or(i64::from(i32::MAX), |(low, high)| high - low)
+        };
+        (0..self.partitions(&self.retry)).map(size).sum()
     }
 
     pub fn delete(&self, name: &str) {
@@ -232,14 +260,29 @@ impl Topic {
     }
 
     /// Partition 0's progress map, once there is one.
-    pub fn progress(&self) -> Option<resurge_core::progress::ProgressMap> {
+    pub fn progress(&self) -> Option<ProgressMap> {
         let (offset, metadata) = self.commits().remove(0);
-        resurge_core::progress::ProgressMap::decode(offset, metadata.as_bytes(), resurge::time::Time::default()).ok()
+        ProgressMap::decode(offset, metadata.as_bytes(), Time::default()).ok()
     }
 
     #[track_caller]
     pub fn wait_for_lag_0(&self) {
         eventually("the lag is 0", || self.committed() == self.ends(&self.name));
+    }
+
+    /// How many records the commits say are parked.
+    pub fn parked(&self) -> u32 {
+        let count = |(offset, metadata): (i64, String)| {
+            ProgressMap::decode(offset, metadata.as_bytes(), Time::MAX).ok()?.parked
+        };
+        self.commits().into_iter().filter_map(count).map(|parked| parked.count).sum()
+    }
+
+    #[track_caller]
+    pub fn wait_until_nothing_waits(&self) {
+        eventually("the lag is 0, and nothing is parked", || {
+            self.committed() == self.ends(&self.name) && self.parked() == 0
+        });
     }
 
     /// All that a topic holds, partition by partition.
@@ -272,10 +315,10 @@ impl Topic {
         letters
     }
 
-    /// Waits for lag 0, and checks that every record from `first` on was handled or dead-lettered.
+    /// Waits until nothing does, and checks that every record from `first` on was handled or dead-lettered.
     #[track_caller]
     pub fn assert_no_loss(&self, first: i64, handled: impl Fn() -> Vec<(i32, i64)>) -> Vec<Letter> {
-        self.wait_for_lag_0();
+        self.wait_until_nothing_waits();
         let letters = self.dead_letters();
         let ended: BTreeSet<_> = handled().into_iter().chain(letters.iter().map(Letter::position)).collect();
         let stored = self.read(&self.name).into_iter().map(|message| (message.partition(), message.offset()));

@@ -30,6 +30,11 @@ impl Topic {
     }
 
     pub fn run_at(&self, brokers: &str, settings: &str, handler: &str) -> Member {
+        self.start(&["run"], brokers, settings, handler)
+    }
+
+    /// Starts the binary with these arguments. What it prints joins its log.
+    pub fn start(&self, arguments: &[&str], brokers: &str, settings: &str, handler: &str) -> Member {
         let (name, dir) = (&self.name, TempDir::new().unwrap());
         let config = format!(
             "brokers = '{brokers}'\ngroup = '{name}'\ntopics = ['{name}']\n{settings}\n\
@@ -37,7 +42,8 @@ impl Topic {
         );
         fs::write(dir.path().join("resurge.toml"), config).unwrap();
         let mut command = Command::new(env!("CARGO_BIN_EXE_resurge"));
-        command.arg("run").current_dir(&dir).stdin(Stdio::null()).stderr(File::create(dir.path().join("log")).unwrap());
+        let log = File::create(dir.path().join("log")).unwrap();
+        command.args(arguments).current_dir(&dir).stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log);
         Member { child: command.spawn().unwrap(), dir }
     }
 }
@@ -79,9 +85,13 @@ impl Member {
         assert!(testbed::process::signal(self.pid(), name));
     }
 
+    pub fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
     #[track_caller]
     pub fn exit_code(&mut self) -> i32 {
-        eventually("it exits", || self.child.try_wait().unwrap().is_some());
+        eventually("it exits", || self.has_ended());
         let status = self.child.wait().unwrap();
         status.code().unwrap_or_else(|| panic!("member {} ended with {status}", self.pid()))
     }
@@ -103,7 +113,7 @@ impl Drop for Member {
             let log = self.log();
             let lines: Vec<_> = log
                 .lines()
-                .filter(|line| !line.contains("INFO re"))
+                .filter(|line| !line.contains("INFO re") && !line.contains("WARN dead-lettered"))
                 .map(|line| &line[..line.floor_char_boundary(300)])
                 .collect();
             eprintln!(

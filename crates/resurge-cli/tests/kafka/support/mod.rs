@@ -1,4 +1,5 @@
 mod kafka;
+mod library;
 mod member;
 mod proxy;
 mod server;
@@ -7,6 +8,7 @@ use std::sync::LazyLock;
 pub use std::time::{Duration, Instant};
 
 pub use kafka::*;
+pub use library::*;
 pub use member::*;
 pub use proxy::*;
 pub use server::*;

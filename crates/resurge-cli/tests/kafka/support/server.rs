@@ -113,7 +113,16 @@ impl Server {
         records: bool,
         script: impl Fn(&Call) -> Reply + Send + Sync + 'static,
     ) -> Self {
-        let listener = RUNTIME.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+        Self::at("127.0.0.1:0", tls, records, script)
+    }
+
+    pub fn at(
+        address: &str,
+        tls: Option<TlsAcceptor>,
+        records: bool,
+        script: impl Fn(&Call) -> Reply + Send + Sync + 'static,
+    ) -> Self {
+        let listener = RUNTIME.block_on(tokio::net::TcpListener::bind(address)).unwrap();
         let url = format!("{}://{}/", if tls.is_some() { "https" } else { "http" }, listener.local_addr().unwrap());
         let (script, calls): (Script, Arc<Mutex<Vec<Call>>>) = (Arc::new(script), Arc::default());
         let log = records.then(|| calls.clone());
@@ -175,7 +184,8 @@ async fn serve(
     log: Option<Arc<Mutex<Vec<Call>>>>,
 ) -> hyper::Result<Response<BoxBody<Bytes, &'static str>>> {
     let (head, body) = request.into_parts();
-    let number = |name| head.headers[name].to_str().unwrap().parse::<i64>().unwrap();
+    // A batch has no offset or attempt.
+    let number = |name| head.headers.get(name).map_or(-1, |value| value.to_str().unwrap().parse::<i64>().unwrap());
     let call = Call {
         partition: number("resurge-partition") as i32,
         offset: number("resurge-offset"),

@@ -36,7 +36,7 @@ pub(super) struct Sweep {
     reserved: usize,
     /// The position that the reader gives next, while it runs.
     next: Option<i64>,
-    /// The slot that was last read beyond the room, with its position then.
+    /// The slot that was last read beyond the room, with its offset.
     forced: Option<(u32, i64)>,
     pub resume_at: Option<Time>,
     pub error: Option<String>,
@@ -71,11 +71,11 @@ impl Journal {
 
     /// One record at a time is read whatever the room, so that no size and no crowd can keep it from its call.
     fn force(&mut self, slot: u32) {
-        let is_there = |(slot, position): (u32, i64)| {
-            self.index.slots.get(slot as usize).is_some_and(|it| it.position == position && it.entry != NONE)
+        let is_there = |(slot, offset): (u32, i64)| {
+            self.index.slots.get(slot as usize).is_some_and(|it| it.offset == offset && it.entry != NONE)
         };
         if self.sweep.wanted.is_empty() && !self.sweep.forced.is_some_and(is_there) {
-            self.sweep.forced = Some((slot, self.index[slot].position));
+            self.sweep.forced = Some((slot, self.index[slot].offset));
             self.add_to_sweep(slot);
         }
     }

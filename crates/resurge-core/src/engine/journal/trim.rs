@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::claims::Claim;
-use super::index::{Index, NONE, NOWHERE, Slot, Turn};
+use super::index::{Index, NONE, NOWHERE, Slot, Stored, Turn};
 use crate::engine::{Action, Engine, Ownership};
 use crate::time::Time;
 
@@ -62,6 +62,7 @@ impl Generations {
         let is_soon = slot.turn == Turn::Head && slot.due <= now + SOON;
         (0..self.straggling_before).contains(&slot.position)
             && matches!(slot.turn, Turn::Head | Turn::Behind)
+            && slot.stored != Stored::Refused
             && !is_soon
     }
 

@@ -1,114 +1,6 @@
 //! A test for each bug that the seeds or a review have found in the engine.
 
-use std::sync::Arc;
-use std::time::Duration;
-
-use resurge_core::engine::{Call, Commit, Notice, PartitionId, Status};
-use resurge_core::plan::Plan;
-use resurge_core::record::{Headers, Payload};
-use resurge_core::settings::{GiveUp, Retry, Settings};
-use resurge_core::time::Time;
-use resurge_core::verdict::{Failure, Outcome, Verdict};
-use resurge_sim::broker::{Broker, Protocol};
-use resurge_sim::check::{Conditions, check};
-use resurge_sim::history::Event;
-use resurge_sim::world::{Fault, Handlers, Timing, World};
-
-const FIRST: PartitionId = PartitionId { topic: 0, partition: 0 };
-const SECOND: PartitionId = PartitionId { topic: 0, partition: 1 };
-
-/// Answers each record with the verdict that its value names, and `hang` never.
-#[derive(Default)]
-struct ByValue {
-    message_bytes: usize,
-    truncations: usize,
-}
-
-impl Handlers for ByValue {
-    fn start(&mut self, _: Time, call: Call) -> Option<(Duration, Outcome)> {
-        let value = str::from_utf8(call.delivery.record.payload.value().unwrap()).unwrap();
-        Some(match value.parse::<Verdict>() {
-            Ok(Verdict::Ok) => (Duration::from_millis(1), Outcome::Handled(Vec::new())),
-            Ok(verdict) => {
-                (Duration::from_millis(1), Failure::new("E", "x".repeat(self.message_bytes)).verdict(verdict).into())
-            }
-            Err(_) => (Duration::MAX, Outcome::Cancelled),
-        })
-    }
-
-    fn notice(&mut self, _: Time, notice: &Notice) {
-        self.truncations += usize::from(matches!(notice, Notice::MapTruncated(..)));
-    }
-}
-
-/// One member at a time, on a topic of two partitions.
-struct Run {
-    world: World<ByValue>,
-    plan: Arc<Plan>,
-    member: usize,
-}
-
-impl Run {
-    fn new(change: impl FnOnce(&mut Settings)) -> Self {
-        let mut settings = Settings::default();
-        (settings.brokers, settings.group, settings.topics) = ("b".into(), "g".into(), vec!["t".into()]);
-        change(&mut settings);
-        let long = Duration::from_secs(300);
-        let timing = Timing {
-            latency: Duration::from_millis(1),
-            session_timeout: long,
-            rebalance_timeout: long,
-            fetch_records: 100,
-            trims_straggle: false,
-        };
-        let mut world = World::new(Broker::new(&[2], Protocol::Incremental), timing, ByValue::default(), 0);
-        let plan = Arc::new(Plan::new(settings).unwrap());
-        let mut run = Self { member: world.start_member(plan.clone(), Duration::ZERO), world, plan };
-        run.pass(100);
-        run
-    }
-
-    fn produce(&mut self, partition: PartitionId, key: impl ToString, value: &str) {
-        self.world.produce(
-            partition,
-            Payload::new(Some(key.to_string().as_bytes()), Some(value.as_bytes()), &Headers::default()),
-        );
-    }
-
-    fn pass(&mut self, millis: u64) {
-        self.world.run_until(self.world.now() + Duration::from_millis(millis));
-    }
-
-    fn restart(&mut self) {
-        self.world.stop_member(self.member);
-        while self.world.engine(self.member).is_some() {
-            self.pass(1);
-        }
-        self.member = self.world.start_member(self.plan.clone(), Duration::ZERO);
-    }
-
-    fn status(&self) -> Status {
-        self.world.engine(self.member).unwrap().status()
-    }
-
-    fn problem(&self, partition: usize) -> String {
-        self.status().partitions.remove(partition).problem.unwrap_or_default()
-    }
-
-    fn attempts(&self) -> Vec<u32> {
-        let attempt = |(_, event): &(Time, Event)| {
-            if let Event::CallStarted(.., attempt) = event { Some(*attempt) } else { None }
-        };
-        self.world.history.iter().filter_map(attempt).collect()
-    }
-
-    #[track_caller]
-    fn assert_promises_hold_once_settled(&mut self) {
-        self.pass(600_000);
-        check(Conditions { plan: &self.plan, clocks_differ: false, maps_overflow: false }, &self.world.history)
-            .unwrap();
-    }
-}
+use crate::support::*;
 
 #[test]
 fn a_commit_that_lands_after_its_successor_is_mended_though_the_partition_is_idle() {
@@ -154,7 +46,7 @@ fn status_names_the_rate_when_calls_wait_for_it() {
 
 #[test]
 fn status_names_the_writes_that_keep_every_partition_from_fetching() {
-    let mut run = Run::new(|settings| settings.memory = 4 << 20);
+    let mut run = Run::new(|settings| (settings.memory, settings.retry.layout) = (4 << 20, Some(Layout::None)));
     (0..500).for_each(|key| run.produce(FIRST, key, "invalid"));
     run.pass(0);
     run.world.inject(Fault::Outage(Duration::from_secs(10)));
@@ -205,20 +97,24 @@ fn a_thousand_failed_writes_do_not_overflow_the_progress_map() {
 
 #[test]
 fn thousands_of_calls_that_fail_at_once_keep_their_attempts_and_waits_through_a_restart() {
-    let mut run = Run::new(|settings| (settings.concurrency, settings.retry) = (4096, Retry::default().attempts(3)));
-    (0..5000).for_each(|key| run.produce(FIRST, key, "retry"));
+    let mut run = Run::new(|settings| {
+        (settings.concurrency, settings.retry) = (4096, Retry::default().attempts(3).layout(Layout::None))
+    });
+    // The successes show that it is no outage.
+    (0..5500).for_each(|key| run.produce(FIRST, key, if key % 11 == 10 { "ok" } else { "retry" }));
     for _ in 0..5 {
         run.pass(700);
         run.restart();
     }
     run.assert_promises_hold_once_settled();
-    assert_eq!((run.attempts().len(), run.world.handlers.truncations), (15_000, 0));
+    assert_eq!((run.attempts().len(), run.world.handlers.truncations), (15_500, 0));
 }
 
 #[test]
 fn a_partition_goes_on_once_another_has_given_back_the_memory_that_it_waited_for() {
     let mut run = Run::new(|settings| {
-        (settings.memory, settings.retry) = (4 << 20, Retry::default().initial(Duration::from_secs(60)))
+        (settings.memory, settings.retry) = (4 << 20, Retry::default().initial(seconds(60)).layout(Layout::None));
+        settings.outage.limit = Some(Duration::ZERO);
     });
     run.world.handlers.message_bytes = 2000;
     (0..30).for_each(|key| run.produce(FIRST, key, "retry"));
@@ -235,10 +131,47 @@ fn a_partition_goes_on_once_another_has_given_back_the_memory_that_it_waited_for
 
 #[test]
 fn the_failures_that_waiting_records_carry_count_against_the_budget() {
-    let mut run = Run::new(|settings| settings.memory = 4 << 20);
+    let mut run = Run::new(|settings| (settings.memory, settings.retry.layout) = (4 << 20, Some(Layout::None)));
     run.world.handlers.message_bytes = 1 << 20;
-    (0..2000).for_each(|key| run.produce(FIRST, key, "unavailable"));
+    (0..2000).for_each(|key| run.produce(FIRST, key, "later"));
     run.pass(400);
     let waiting = run.status().partitions[0].waiting;
     assert!((64..400).contains(&waiting) && run.status().memory_bytes > 2048 * waiting, "{waiting}");
+}
+
+#[test]
+fn a_skipped_record_whose_commit_waits_for_the_journal_gets_no_call_past_its_cap() {
+    let mut run = Run::with_retry(Retry::default().attempts(2).park_after(Duration::ZERO).give_up(GiveUp::Skip));
+    ["retry", "ok"].into_iter().for_each(|value| run.produce(FIRST, "a", value));
+    while run.status().skipped == 0 {
+        run.world.inject(Fault::JournalReads(seconds(1)));
+        run.pass(1);
+    }
+    run.world.inject(Fault::Crash(run.member, 3));
+    run.supervise(30);
+    run.assert_promises_hold_once_settled();
+}
+
+#[test]
+fn a_success_from_before_a_take_over_is_no_witness_against_a_record() {
+    let mut run = Run::new(|_| {});
+    run.produce(SECOND, "b", "ok");
+    run.pass(1000);
+    run.produce(FIRST, "a", "kill");
+    for _ in 0..30 {
+        run.supervise(10);
+        run.start();
+    }
+    assert_eq!(run.dead_letters(), []);
+}
+
+#[test]
+fn records_too_large_to_park_are_not_sent_again_at_every_trim() {
+    let mut run = Run::with_retry(Retry::default().give_up(GiveUp::Hold).attempts(1).park_after(Duration::ZERO));
+    (0..3).for_each(|key| run.produce(FIRST, key, "retry"));
+    run.pass(1000);
+    run.world.inject(Fault::ParkedBytesMax(0));
+    run.restart();
+    run.pass(600_000);
+    assert!(run.journal_size().0 < 20);
 }

@@ -1,0 +1,8 @@
+//! Hand-written runs of the engine against the model.
+
+mod batches;
+mod crashes;
+mod found;
+mod outages;
+mod parking;
+mod support;
