@@ -3,6 +3,7 @@ import java.lang.management.ManagementFactory;
 import java.nio.ByteBuffer;
 import java.nio.file.Files;
 import java.nio.file.Path;
+import java.util.ArrayList;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Locale;
@@ -14,12 +15,19 @@ import java.util.concurrent.Executors;
 import java.util.concurrent.ScheduledExecutorService;
 import java.util.concurrent.TimeUnit;
 import java.util.concurrent.atomic.AtomicLong;
+import java.util.function.Consumer;
 import org.apache.kafka.clients.consumer.ConsumerRecord;
 import org.apache.kafka.common.serialization.ByteArrayDeserializer;
 import org.apache.kafka.common.serialization.ByteArraySerializer;
+import org.springframework.context.annotation.AnnotationConfigApplicationContext;
+import org.springframework.context.annotation.Configuration;
 import org.springframework.kafka.KafkaException;
+import org.springframework.kafka.annotation.KafkaListener;
+import org.springframework.kafka.config.ConcurrentKafkaListenerContainerFactory;
+import org.springframework.kafka.config.KafkaListenerEndpointRegistry;
 import org.springframework.kafka.core.DefaultKafkaConsumerFactory;
 import org.springframework.kafka.core.DefaultKafkaProducerFactory;
+import org.springframework.kafka.core.KafkaAdmin;
 import org.springframework.kafka.core.KafkaTemplate;
 import org.springframework.kafka.listener.BackOffHandler;
 import org.springframework.kafka.listener.BatchMessageListener;
@@ -28,6 +36,11 @@ import org.springframework.kafka.listener.ContainerProperties;
 import org.springframework.kafka.listener.DeadLetterPublishingRecoverer;
 import org.springframework.kafka.listener.DefaultErrorHandler;
 import org.springframework.kafka.listener.MessageListener;
+import org.springframework.kafka.retrytopic.DeadLetterPublishingRecovererFactory;
+import org.springframework.kafka.retrytopic.RetryTopicConfiguration;
+import org.springframework.kafka.retrytopic.RetryTopicConfigurationBuilder;
+import org.springframework.kafka.retrytopic.RetryTopicConfigurationSupport;
+import org.springframework.scheduling.concurrent.ThreadPoolTaskScheduler;
 import org.springframework.util.backoff.FixedBackOff;
 
 /**
@@ -98,6 +111,9 @@ public final class SpringPeer {
             case "storm" -> 100;
             default -> 10_000;
         });
+        if (job.workload.equals("flaky")) {
+            return runWithRetryTopics(job, consumers, config, meter);
+        }
         ContainerProperties properties = new ContainerProperties(job.topic);
         properties.setGroupId("spring-" + UUID.randomUUID());
         properties.setSyncCommits(false);
@@ -114,26 +130,110 @@ public final class SpringPeer {
         var factory = new DefaultKafkaConsumerFactory<>(config, new ByteArrayDeserializer(), new ByteArrayDeserializer());
         var container = new ConcurrentMessageListenerContainer<>(factory, properties);
         container.setConcurrency(consumers);
-        var producers = new DefaultKafkaProducerFactory<>(Map.of("bootstrap.servers", job.brokers, "linger.ms", 0),
-                new ByteArraySerializer(), new ByteArraySerializer());
+        var producers = producers(job);
         container.setCommonErrorHandler(deadLettering(new KafkaTemplate<>(producers), meter));
 
-        // Paused until every consumer has its share, so that no rebalance falls into the measured time.
         container.pause();
         container.start();
-        while (container.getContainers().stream().anyMatch(child -> child.getAssignedPartitions() == null
-                || child.getAssignedPartitions().isEmpty())) {
-            Thread.sleep(20);
-        }
-        Thread.sleep(1500);
-        container.resume();
-        if (!meter.done.await(20, TimeUnit.MINUTES)) {
-            throw new IllegalStateException("only " + meter.ended + " records ended");
-        }
+        measure(List.of(container), meter);
         container.stop();
         producers.destroy();
         timer.shutdown();
         return meter;
+    }
+
+    /** The containers are paused until every consumer has its share, so that no rebalance falls into the time. */
+    private static void measure(List<ConcurrentMessageListenerContainer<?, ?>> containers, Meter meter)
+            throws InterruptedException {
+        while (containers.stream().flatMap(container -> container.getContainers().stream())
+                .anyMatch(child -> child.getAssignedPartitions() == null || child.getAssignedPartitions().isEmpty())) {
+            Thread.sleep(20);
+        }
+        Thread.sleep(1500);
+        containers.forEach(ConcurrentMessageListenerContainer::resume);
+        if (!meter.done.await(20, TimeUnit.MINUTES)) {
+            throw new IllegalStateException("only " + meter.ended + " records ended");
+        }
+    }
+
+    /** One record in a hundred fails once, and one in a thousand is invalid. */
+    public record Flaky(String topic, String group, Meter meter) {
+        @KafkaListener(topics = "#{__listener.topic()}", groupId = "#{__listener.group()}", autoStartup = "false")
+        public void listen(ConsumerRecord<byte[], byte[]> record) {
+            boolean isFirstCall = record.topic().equals(topic);
+            if (isFirstCall && record.offset() % 100 == 7) {
+                throw new IllegalStateException("the call failed");
+            }
+            meter.count();
+            if (isFirstCall && record.offset() % 1000 == 500) {
+                throw new IllegalArgumentException("the record is invalid");
+            }
+        }
+    }
+
+    @Configuration(proxyBeanMethods = false)
+    public static class RetryTopics extends RetryTopicConfigurationSupport {
+        @Override
+        protected void configureCustomizers(CustomizersConfigurer customizers) {
+            customizers.customizeErrorHandler(handler -> {
+                handler.setSeekAfterError(false);
+                handler.setLogLevel(KafkaException.Level.TRACE);
+            });
+            customizers.customizeDeadLetterPublishingRecoverer(recoverer -> {
+                recoverer.setVerifyPartition(false);
+                recoverer.excludeHeader(DeadLetterPublishingRecoverer.HeaderNames.HeadersToAdd.EX_STACKTRACE);
+            });
+        }
+
+        @Override
+        protected Consumer<DeadLetterPublishingRecovererFactory> configureDeadLetterPublishingContainerFactory() {
+            return DeadLetterPublishingRecovererFactory::neverLogListenerException;
+        }
+    }
+
+    /** Spring's retry topics, which don't keep key order. The last wait is taken off the time, as it is for resurge. */
+    private static Meter runWithRetryTopics(Job job, int consumers, Map<String, Object> config, Meter meter)
+            throws InterruptedException {
+        String group = "spring-" + UUID.randomUUID();
+        var producers = producers(job);
+        var template = new KafkaTemplate<>(producers);
+        var factory = new ConcurrentKafkaListenerContainerFactory<byte[], byte[]>();
+        factory.setConsumerFactory(
+                new DefaultKafkaConsumerFactory<>(config, new ByteArrayDeserializer(), new ByteArrayDeserializer()));
+        factory.setConcurrency(consumers);
+        factory.getContainerProperties().setSyncCommits(false);
+        factory.getContainerProperties().setMicrometerEnabled(false);
+        factory.getContainerProperties().setPollTimeout(50);
+        int partitions = template.partitionsFor(job.topic).size();
+        try (var context = new AnnotationConfigApplicationContext()) {
+            context.registerBean("kafkaListenerContainerFactory", ConcurrentKafkaListenerContainerFactory.class, () -> factory);
+            context.registerBean(KafkaAdmin.class, () -> new KafkaAdmin(Map.of("bootstrap.servers", job.brokers)));
+            context.registerBean(ThreadPoolTaskScheduler.class, ThreadPoolTaskScheduler::new);
+            context.registerBean(RetryTopicConfiguration.class, () -> RetryTopicConfigurationBuilder.newInstance()
+                    .fixedBackOff(1000).maxAttempts(2).notRetryOn(IllegalArgumentException.class).traversingCauses()
+                    .retryTopicSuffix("-" + group).autoCreateTopicsWith(partitions, (short) 1)
+                    .autoStartDltHandler(false).create(template));
+            context.registerBean(Flaky.class, () -> new Flaky(job.topic, group, meter));
+            context.register(RetryTopics.class);
+            context.refresh();
+            List<ConcurrentMessageListenerContainer<?, ?>> containers = new ArrayList<>();
+            for (var container : context.getBean(KafkaListenerEndpointRegistry.class).getListenerContainers()) {
+                if (!container.getGroupId().endsWith("-dlt")) {
+                    container.pause();
+                    container.start();
+                    containers.add((ConcurrentMessageListenerContainer<?, ?>) container);
+                }
+            }
+            measure(containers, meter);
+        }
+        producers.destroy();
+        meter.nanos -= TimeUnit.SECONDS.toNanos(1);
+        return meter;
+    }
+
+    private static DefaultKafkaProducerFactory<byte[], byte[]> producers(Job job) {
+        return new DefaultKafkaProducerFactory<>(Map.of("bootstrap.servers", job.brokers, "linger.ms", 0),
+                new ByteArraySerializer(), new ByteArraySerializer());
     }
 
     /** Spring's way to slow calls in key order: a poll's keys run side by side, and the listener waits for all. */

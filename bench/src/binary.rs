@@ -36,19 +36,23 @@ fn with_server(client: impl FnOnce(&str) -> Result<Run>) -> Result<Run> {
     client(&format!("http://{address}/"))
 }
 
-pub fn over_http(job: &Job) -> Result<Run> {
-    with_server(|url| consume(job, &["--url", url]))
+pub fn over_http(job: &Job, batch: usize) -> Result<Run> {
+    with_server(|url| consume(job, batch, &["--url", url]))
 }
 
 pub fn to_child(job: &Job) -> Result<Run> {
-    consume(job, &["--", "python3", &child_script().to_string_lossy()])
+    consume(job, 1, &["--", "python3", &child_script().to_string_lossy()])
 }
 
 /// Follows the binary through its status, from the first look that shows progress to the one that shows the end.
-fn consume(job: &Job, handler: &[&str]) -> Result<Run> {
+fn consume(job: &Job, batch: usize, handler: &[&str]) -> Result<Run> {
+    let config = testbed::work_dir().join("bench.toml");
+    let topics = format!("retry.topic = '{}'\ndead_letter.topic = '{}'", job.retry_topic(), job.dead_letter_topic());
+    fs::write(&config, format!("handler.batch = {batch}\n{topics}"))?;
     let (group, admin) = (new_group(), TcpListener::bind("127.0.0.1:0")?.local_addr()?.to_string());
     let mut command = Command::new(std::env::current_exe()?.with_file_name("resurge"));
     command.args(["run", "--log-level", "warn", "--brokers", &job.brokers, "--group", &group, "--topic", &job.topic]);
+    command.arg("--config").arg(config);
     let mut resurge = Process(
         command.args(["--listen", &admin, "--concurrency", &job.concurrency.to_string()]).args(handler).spawn()?,
     );

@@ -12,9 +12,6 @@ use rdkafka::{ClientConfig, TopicPartitionList};
 
 use crate::run::Job;
 
-/// Few enough that keys repeat within a fetch, since distinct keys make ordering free.
-const KEYS: usize = 100_000;
-
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
@@ -26,7 +23,7 @@ pub struct Shape {
     /// Partitions in the topic
     #[arg(long, default_value_t = 12)]
     pub partitions: i32,
-    /// Draw the 100,000 keys by Zipf's law rather than uniformly
+    /// Draw the keys by Zipf's law rather than uniformly
     #[arg(long)]
     pub zipf: bool,
     /// The producer's compression: none, lz4 or zstd
@@ -51,7 +48,8 @@ fn client(job: &Job) -> ClientConfig {
 }
 
 impl Topics {
-    pub fn fill(job: &Job, shape: &Shape, size: usize) -> Result<Self> {
+    /// Draws from this many `keys`, or with `None` gives each record its own.
+    pub fn fill(job: &Job, shape: &Shape, size: usize, keys: Option<usize>) -> Result<Self> {
         let mut topics =
             Self { job: job.clone(), partitions: shape.partitions, admin: client(job).create()?, hottest: 0 };
         for name in [job.topic.clone(), job.dead_letter_topic()] {
@@ -71,8 +69,10 @@ impl Topics {
         let mut rng = fastrand::Rng::with_seed(1);
         let text: Vec<u8> = (0..size + (4 << 20)).map(|_| rng.digit(16) as u8).collect();
         let mut counts = HashMap::<usize, u64>::new();
-        for _ in 0..job.records {
-            let rank = if shape.zipf { (KEYS as f64).powf(rng.f64()) as usize } else { rng.usize(..KEYS) };
+        for number in 0..job.records as usize {
+            let rank = keys.map_or(number, |keys| {
+                if shape.zipf { (keys as f64).powf(rng.f64()) as usize } else { rng.usize(..keys) }
+            });
             *counts.entry(rank).or_default() += 1;
             let (key, start) = (format!("key-{rank}"), rng.usize(..4 << 20));
             let mut record = BaseRecord::to(&job.topic).key(&key).payload(&text[start..start + size]);
@@ -93,6 +93,20 @@ impl Topics {
         (0..self.partitions).map(end).sum()
     }
 
+    /// Deletes the retry topic and the group that `parked` leaves, so that the next run begins anew.
+    pub fn reset(&self) -> Result<()> {
+        futures_executor::block_on(self.admin.delete_topics(&[&self.job.retry_topic()], &AdminOptions::new()))?;
+        futures_executor::block_on(self.admin.delete_groups(&[&self.job.topic], &AdminOptions::new()))?;
+        let is_gone = || {
+            self.admin
+                .inner()
+                .fetch_metadata(None, TIMEOUT)
+                .is_ok_and(|all| all.topics().iter().all(|it| it.name() != self.job.retry_topic()))
+        };
+        ensure!(testbed::process::wait_until(TIMEOUT, is_gone), "the retry topic wasn't deleted");
+        Ok(())
+    }
+
     pub fn dead_letters(&self) -> Result<u64> {
         self.count(&self.job.dead_letter_topic())
     }
@@ -100,7 +114,7 @@ impl Topics {
 
 impl Drop for Topics {
     fn drop(&mut self) {
-        let names = [self.job.topic.as_str(), &self.job.dead_letter_topic()];
+        let names = [self.job.topic.as_str(), &self.job.dead_letter_topic(), &self.job.retry_topic()];
         futures_executor::block_on(self.admin.delete_topics(&names, &AdminOptions::new())).ok();
     }
 }

@@ -5,11 +5,11 @@ use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use resurge::{Consumer, Handler, OrVerdict, Record, Verdict};
+use resurge::{Failure, Handler, OrVerdict, Record, Settings, Verdict};
 use tokio::sync::Notify;
 
 use crate::run::{Job, Mark, Run, new_group};
-use crate::workloads::{CALL_TIME, Workload};
+use crate::workloads::{CALL_TIME, FLAKY_WAIT, Workload};
 
 #[derive(Default)]
 struct Meter {
@@ -34,6 +34,19 @@ impl Meter {
     }
 }
 
+/// One record in a hundred fails once, and one in a thousand is invalid.
+pub fn flaky(record: &Record) -> Result<(), Failure> {
+    match (record.offset() % 1000, record.attempt()) {
+        (500, _) => Err(Failure::new("Invalid", "the record is invalid").verdict(Verdict::Invalid)),
+        (place, 1) if place % 100 == 7 => Err(Failure::new("Flaky", "the call failed")),
+        _ => Ok(()),
+    }
+}
+
+pub fn wait_one_second(settings: &mut Settings) {
+    (settings.retry.initial, settings.retry.jitter) = (Some(FLAKY_WAIT), Some(0.0));
+}
+
 pub fn run(job: &Job) -> Result<Run> {
     let meter: &Meter = Box::leak(Box::new(Meter { records: job.records, ..Meter::default() }));
     let handler = match job.workload {
@@ -47,12 +60,15 @@ pub fn run(job: &Job) -> Result<Run> {
             start.into_iter().for_each(|start| meter.call_times.lock().expect("no call panics").push(start.elapsed()));
             meter.count()
         }),
+        Workload::Flaky => {
+            Handler::new(move |record: Record| async move { flaky(&record).map(|()| drop(meter.count())) })
+        }
         _ => Handler::new(move |_: Record| async move { meter.count() }),
     };
     let group = new_group();
-    let consumer = Consumer::new(&job.brokers, &group)
-        .concurrency(job.concurrency)
-        .settings(|settings| settings.dead_letter.topic = Some(job.dead_letter_topic()))
+    let consumer = job
+        .consumer(&group)
+        .settings(wait_one_second)
         .topic_handler(&job.topic, handler)
         .on_dead_letter(|_| drop(meter.count()));
     tokio::runtime::Runtime::new()?.block_on(consumer.run_until(meter.done.notified()))?;
@@ -61,5 +77,7 @@ pub fn run(job: &Job) -> Result<Run> {
     let times = meter.call_times.lock().expect("no call panics");
     let mean = times.iter().sum::<Duration>().checked_div(times.len() as u32);
     let setting = mean.map(|mean| format!("calls took {mean:.1?}")).unwrap_or_default();
-    Ok(Run { setting, ..Run::between(*meter.marks[0].wait(), *meter.marks[1].wait(), job.records) })
+    let run = Run::between(*meter.marks[0].wait(), *meter.marks[1].wait(), job.records);
+    let last_wait = if job.workload == Workload::Flaky { FLAKY_WAIT.as_secs_f64() } else { 0.0 };
+    Ok(Run { setting, seconds: run.seconds - last_wait, ..run })
 }

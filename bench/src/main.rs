@@ -4,10 +4,12 @@ mod bare;
 mod binary;
 mod data;
 mod library;
+mod parked;
 mod report;
 mod run;
 mod server;
 mod spring;
+mod steady;
 mod workloads;
 
 use anyhow::Result;
@@ -50,6 +52,12 @@ enum Part {
     #[command(hide = true)]
     Bare(Job),
     #[command(hide = true)]
+    Steady(Job),
+    #[command(hide = true)]
+    Park(Job),
+    #[command(hide = true)]
+    Restore(Job),
+    #[command(hide = true)]
     Server,
 }
 
@@ -66,6 +74,9 @@ fn main() -> Result<()> {
     match part {
         Some(Part::Library(job)) => return library::run(&job)?.print(),
         Some(Part::Bare(job)) => return bare::run(&job)?.print(),
+        Some(Part::Steady(job)) => return steady::run(&job)?.print(),
+        Some(Part::Park(job)) => return parked::park(&job),
+        Some(Part::Restore(job)) => return parked::restore(&job)?.print(),
         Some(Part::Server) => return server::serve(),
         None => {}
     }

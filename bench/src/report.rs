@@ -9,15 +9,19 @@ pub enum Measure {
     Throughput,
     /// Records per CPU second.
     Efficiency,
+    /// The lower the p99, the higher the ratio.
+    Latency,
+    /// The lower the peak, the higher the ratio.
+    Memory,
 }
 
 impl Measure {
     fn name(self) -> &'static str {
-        ["throughput", "records-per-cpu-second"][self as usize]
+        ["throughput", "records-per-cpu-second", "p99", "peak-memory"][self as usize]
     }
 
     fn of(self, run: &Run) -> f64 {
-        run.records as f64 / [run.seconds, run.cpu_seconds][self as usize]
+        run.records as f64 / [run.seconds, run.cpu_seconds, run.p99_seconds, run.peak_bytes as f64][self as usize]
     }
 
     /// The run of the setting that does best by this measure.
@@ -49,7 +53,7 @@ fn spread(values: impl Iterator<Item = f64>) -> [f64; 3] {
 }
 
 impl Report {
-    pub fn new(job: &Job, shape: &Shape, size: usize, targets: Vec<Target>) -> Self {
+    pub fn new(job: &Job, shape: &Shape, (size, variant): (usize, &str), targets: Vec<Target>) -> Self {
         let mut rounds = vec![(Contestant::Resurge, Vec::new())];
         for target in &targets {
             if rounds.iter().all(|(contestant, _)| *contestant != target.against) {
@@ -59,7 +63,7 @@ impl Report {
         let (Job { records, concurrency, .. }, Shape { partitions, codec, .. }) = (job, shape);
         let keys = if shape.zipf { "Zipf" } else { "uniform" };
         let case = format!(
-            "{records} x {size} B, {partitions} partitions, {keys} keys, codec {codec}, concurrency {concurrency}"
+            "{records} x {size} B, {partitions} partitions, {keys} keys, codec {codec}, concurrency {concurrency}{variant}"
         );
         let [workload, ..] = job.arguments();
         Self { workload, case, targets, rounds }
@@ -86,6 +90,10 @@ impl Report {
                     1e6 / median(Measure::Efficiency),
                     peak >> 20
                 );
+            }
+            let p99 = spread(rounds.iter().flatten().map(|run| run.p99_seconds))[1];
+            if p99 > 0.0 {
+                table += &format!("  p99 {:.1} ms", 1000.0 * p99);
             }
             table += "\n";
         }

@@ -1,10 +1,11 @@
 //! One run of one contestant: what it is told, and what it reports.
 
 use std::process::Command;
-use std::time::Instant;
+use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
+use resurge::Consumer;
 use serde::{Deserialize, Serialize};
 
 use crate::workloads::Workload;
@@ -29,6 +30,18 @@ impl Job {
         format!("{}-dlt", self.topic)
     }
 
+    pub fn retry_topic(&self) -> String {
+        format!("{}-journal", self.topic)
+    }
+
+    /// A member of `group`, with default settings apart from `concurrency` and the names of its topics.
+    pub fn consumer(&self, group: &str) -> Consumer {
+        Consumer::new(&self.brokers, group).concurrency(self.concurrency).settings(|settings| {
+            (settings.dead_letter.topic, settings.retry.topic) =
+                (Some(self.dead_letter_topic()), Some(self.retry_topic()));
+        })
+    }
+
     /// Runs a part of this program in a new process.
     pub fn run_part(&self, part: &str) -> Result<Vec<Run>> {
         Run::of(Command::new(std::env::current_exe()?).arg(part).args(self.arguments()))
@@ -43,6 +56,19 @@ pub struct Run {
     pub seconds: f64,
     pub cpu_seconds: f64,
     pub peak_bytes: u64,
+    /// Of latency, or of lateness.
+    #[serde(default)]
+    pub p99_seconds: f64,
+}
+
+/// Sorts `times`.
+pub fn p99(times: &mut [f64]) -> f64 {
+    times.sort_unstable_by(f64::total_cmp);
+    times[times.len() * 99 / 100]
+}
+
+pub fn epoch_seconds() -> f64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
 }
 
 impl Run {
@@ -59,7 +85,7 @@ impl Run {
 
     pub fn between(start: Mark, end: Mark, records: u64) -> Self {
         let (seconds, cpu_seconds) = ((end.at - start.at).as_secs_f64(), end.cpu_seconds - start.cpu_seconds);
-        Self { setting: String::new(), records, seconds, cpu_seconds, peak_bytes: end.peak_bytes }
+        Self { records, seconds, cpu_seconds, peak_bytes: end.peak_bytes, ..Self::default() }
     }
 }
 

@@ -7,10 +7,24 @@ use anyhow::{Result, ensure};
 use crate::data::{Shape, Topics};
 use crate::report::{Measure, Report, Target};
 use crate::run::{Job, Run};
-use crate::{binary, spring};
+use crate::{binary, parked, spring};
 
 /// How long a call takes in `io`.
 pub const CALL_TIME: Duration = Duration::from_millis(10);
+
+/// How long a record that has failed waits in `flaky`.
+pub const FLAKY_WAIT: Duration = Duration::from_secs(1);
+
+pub const FLAKY_KEYS: usize = 1_000_000;
+
+/// Few enough that keys repeat within a fetch, since distinct keys make ordering free.
+const KEYS: usize = 100_000;
+
+const BATCH: usize = 100;
+
+/// What `parked` is held to: the p99 of lateness, and the default `memory`.
+const LATENESS_MAX: Duration = Duration::from_millis(50);
+const BUDGET: u64 = 128 << 20;
 
 /// Spring waits for each dead letter, so it gets only this many.
 const SPRING_STORM_RECORDS: u64 = 30_000;
@@ -21,8 +35,12 @@ pub enum Workload {
     Clean,
     /// A 10 ms async handler, in key order
     Io,
+    /// An empty handler; 1% fail once and wait 1 s, and 0.1% are invalid
+    Flaky,
     /// Every record is invalid
     Storm,
+    /// A million records are parked for 30 to 90 s, through a `kill -9`
+    Parked,
     /// The binary, to a trivial local server
     Http,
     /// The binary, to a Python child
@@ -37,16 +55,28 @@ pub enum Contestant {
     Bound,
     Wrk,
     ChildAlone,
+    /// resurge, with no failures.
+    Clean,
+    /// resurge, with one record a call.
+    Single,
 }
 
 impl Contestant {
     pub fn name(self) -> &'static str {
-        ["resurge", "spring", "bare", "bound", "wrk", "child-alone"][self as usize]
+        ["resurge", "spring", "bare", "bound", "wrk", "child-alone", "clean", "single"][self as usize]
     }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Variant {
+    Backlog,
+    SteadyRate,
+    Batches,
 }
 
 pub struct Case {
     workload: Workload,
+    variant: Variant,
     size: usize,
     concurrency: usize,
     records: u64,
@@ -61,7 +91,7 @@ impl Workload {
             // About a gigabyte at most.
             let records = (records.min(1_000_000_000 / size.max(1) as u64) as f64 * shape.scale) as u64;
             let targets = targets.iter().map(|&(measure, against, ratio)| Target { measure, against, ratio }).collect();
-            Case { workload: self, size, concurrency, records: records.max(2), targets }
+            Case { workload: self, variant: Variant::Backlog, size, concurrency, records: records.max(2), targets }
         };
         let size = shape.size.unwrap_or(100);
         match self {
@@ -88,7 +118,19 @@ impl Workload {
                 ]
             }
             Self::Storm => vec![case(size, 64, 1_000_000, &[(Throughput, Spring, 10.0), (Throughput, Bare, 0.7)])],
-            Self::Http => vec![case(size, 64, 500_000, &[(Throughput, Wrk, 0.7)])],
+            Self::Flaky => vec![
+                case(size, 256, 8_000_000, &[(Throughput, Spring, 5.0), (Throughput, Clean, 0.8)]),
+                Case { variant: Variant::SteadyRate, ..case(100, 256, 100_000, &[(Latency, Clean, 0.5)]) },
+            ],
+            Self::Parked => {
+                let targets = [(Latency, Bound, 1.0), (Memory, Bound, 1.0), (Throughput, Bare, 0.5)];
+                let records = (1e6 * shape.scale) as u64;
+                vec![Case { records, ..case(shape.size.unwrap_or(1024), 256, records, &targets) }]
+            }
+            Self::Http => vec![
+                case(size, 64, 500_000, &[(Throughput, Wrk, 0.7)]),
+                Case { variant: Variant::Batches, ..case(size, 64, 2_000_000, &[(Throughput, Single, 5.0)]) },
+            ],
             Self::Command => vec![case(size, 1024, 500_000, &[(Throughput, ChildAlone, 0.8)])],
         }
     }
@@ -104,16 +146,33 @@ impl Case {
             records,
             concurrency,
         };
-        let mut report = Report::new(&job, shape, self.size, self.targets.clone());
-        let topics = Topics::fill(&job, shape, self.size)?;
+        let variant = ["", ", 20,000 a second", ", batches of 100"][self.variant as usize];
+        let mut report = Report::new(&job, shape, (self.size, variant), self.targets.clone());
+        let keys = match workload {
+            Workload::Parked => None,
+            Workload::Flaky => Some(FLAKY_KEYS),
+            _ => Some(KEYS),
+        };
+        let topics = Topics::fill(&job, shape, self.size, keys)?;
+        if workload == Workload::Parked {
+            return (0..rounds).try_for_each(|_| park(&job, &topics, &mut report)).map(|()| report);
+        }
         // Not counted: it warms the broker's compiler and the page cache for everyone.
         self.run(Contestant::Resurge, &job, shape, &topics)?;
         for _ in 0..rounds {
             for contestant in report.contestants() {
+                topics.reset()?;
                 let before = topics.dead_letters()?;
                 let runs = self.run(contestant, &job, shape, &topics)?;
-                let (written, ended) = (topics.dead_letters()? - before, runs.iter().map(|run| run.records).sum());
-                let is_right = if workload == Workload::Storm { written >= ended } else { written == 0 };
+                let (written, ended): (_, u64) =
+                    (topics.dead_letters()? - before, runs.iter().map(|run| run.records).sum());
+                let is_right = match (workload, contestant) {
+                    (Workload::Storm, _) => written >= ended,
+                    (Workload::Flaky, Contestant::Resurge | Contestant::Spring) => {
+                        written + 4 * shape.partitions as u64 >= ended / 1000
+                    }
+                    _ => written == 0,
+                };
                 ensure!(is_right, "{} wrote {written} dead letters", contestant.name());
                 report.add(contestant, runs);
             }
@@ -125,7 +184,12 @@ impl Case {
     fn run(&self, contestant: Contestant, job: &Job, shape: &Shape, topics: &Topics) -> Result<Vec<Run>> {
         let one = |run: Result<Run>| run.map(|run| vec![run]);
         match (contestant, self.workload) {
-            (Contestant::Resurge, Workload::Http) => one(binary::over_http(job)),
+            (Contestant::Clean, _) => {
+                self.run(Contestant::Resurge, &Job { workload: Workload::Clean, ..job.clone() }, shape, topics)
+            }
+            (Contestant::Resurge, _) if self.variant == Variant::SteadyRate => job.run_part("steady"),
+            (Contestant::Resurge, _) if self.variant == Variant::Batches => one(binary::over_http(job, BATCH)),
+            (Contestant::Resurge, Workload::Http) | (Contestant::Single, _) => one(binary::over_http(job, 1)),
             (Contestant::Resurge, Workload::Command) => one(binary::to_child(job)),
             (Contestant::Resurge, _) => job.run_part("library"),
             (Contestant::Spring, Workload::Storm) => spring::run(
@@ -133,6 +197,7 @@ impl Case {
                 &[12, 4],
                 shape.partitions,
             ),
+            (Contestant::Spring, Workload::Flaky) => spring::run(job, &[4, 2, 12], shape.partitions),
             (Contestant::Spring, Workload::Io) => spring::run(job, &[12, 4, 2], shape.partitions),
             (Contestant::Spring, _) => spring::run(job, &[2, 1, 4], shape.partitions),
             (Contestant::Bare, _) => job.run_part("bare"),
@@ -148,4 +213,15 @@ impl Case {
             }
         }
     }
+}
+
+/// One round of `parked`.
+fn park(job: &Job, topics: &Topics, report: &mut Report) -> Result<()> {
+    topics.reset()?;
+    let (ours, bare) = parked::run(job)?;
+    let bound = Run { p99_seconds: LATENESS_MAX.as_secs_f64(), peak_bytes: BUDGET, setting: String::new(), ..ours };
+    report.add(Contestant::Bound, vec![bound]);
+    report.add(Contestant::Resurge, vec![ours]);
+    report.add(Contestant::Bare, vec![bare]);
+    Ok(())
 }

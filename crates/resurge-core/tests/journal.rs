@@ -117,10 +117,10 @@ proptest! {
 
     #[test]
     fn an_entry_comes_back_as_it_was_written(
-        numbers in any::<(i64, u32, Option<i64>, u64, u32, i64, u16, u8, u8, u64, u64)>(),
+        (claim, sequence, replaces, source, offset, timestamp) in any::<(i64, u32, Option<i64>, u64, u32, i64)>(),
+        (attempts, immediates, backoffs, first, due) in any::<(u16, u8, u8, u64, u64)>(),
         texts in ["[^\t]*", "[^\t]*", ".*"],
     ) {
-        let (claim, sequence, replaces, source, offset, timestamp, attempts, immediates, backoffs, first, due) = numbers;
         let history = History { attempts: attempts.into(), immediates, backoffs, ..History::new(Time::from_micros(first)) };
         let errors = Some(Errors { first: &texts[0], latest: &texts[1], is_private: source % 2 == 0, message: &texts[2] });
         let failed = Some((history, Standing::Due(Time::from_micros(due))));

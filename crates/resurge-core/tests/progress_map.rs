@@ -63,7 +63,7 @@ fn a_map_for_another_offset_or_with_any_character_changed_is_refused() {
 
 #[test]
 fn two_thousand_scattered_holes_fit() {
-    let holes = (0..2000).map(|number| Hole { offset: number * 32, failed: None }).collect();
+    let holes = (0..2000).map(|number| Hole { offset: number * 30, failed: None }).collect();
     assert!(!ProgressMap { holes, end: 100_000, ..ProgressMap::default() }.fit(LENGTH_MAX, at(NOW)));
 }
 

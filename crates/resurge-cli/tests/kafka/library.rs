@@ -2,9 +2,7 @@
 
 use anyhow::Context;
 use rdkafka::Message;
-use resurge::{
-    Error, GiveUp, Handler, Json, OrVerdict, Ordering, Output, Policy, Record, Rule, Verdict,
-};
+use resurge::{Error, GiveUp, Handler, Json, OrVerdict, Ordering, Output, Policy, Record, Rule, Verdict};
 use resurge_core::record::{Headers, Payload};
 
 use crate::support::*;

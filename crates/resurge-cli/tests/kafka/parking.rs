@@ -36,10 +36,10 @@ fn a_parked_key_ends_in_order_through_a_restart_with_exact_copies_and_no_other_k
     let (calls, has_waited) = (Log::new(), Arc::new(AtomicBool::new(false)));
     let start = || {
         let (add, has_waited) = (calls.adder(), has_waited.clone());
-        Running::start(consumer(&topic).topic(&topic.name, move |record: Record| {
+        Running::start(consumer(&topic).concurrency(1).topic(&topic.name, move |record: Record| {
             add((record.offset(), record.delivery().record.clone(), record.idempotency_key(), Instant::now()));
             let wait = Failure::new("NotYet", "").verdict(Verdict::Later).after(millis(6000));
-            std::future::ready(if has_waited.swap(true, Relaxed) { Ok(()) } else { Err(wait) })
+            std::future::ready(if record.offset() > 0 || has_waited.swap(true, Relaxed) { Ok(()) } else { Err(wait) })
         }))
     };
     let first = start();

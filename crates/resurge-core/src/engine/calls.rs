@@ -94,10 +94,10 @@ impl Engine {
         }
         let guard = &mut self.guards[topic];
         let is_probe = guard.is_probing();
-        if is_probe {
-            (guard.probes, guard.probe_at) = (guard.probes.wrapping_add(1), self.now + self.plan.settings.outage.probe);
-        }
         let trouble = partition.ledger[id.entry].trouble.as_ref();
+        if is_probe {
+            guard.probe(trouble.is_none_or(|it| it.history.is_blank()), self.now + self.plan.settings.outage.probe);
+        }
         if partition.is_wary() || trouble.is_some_and(|trouble| trouble.history.suspicion.is_suspect) {
             self.isolate(id);
             return Turn::Again;

@@ -50,7 +50,11 @@ impl Engine {
         } else if !guard.blames(&history) {
             guard.fail(key, &failure, self.now);
         }
-        let step = self.step(topic, rule, verdict, &failure, &mut history);
+        let gives_way = matches!(verdict, Verdict::Transient | Verdict::Retry)
+            && guard.gives_way(&history)
+            && (guard.is_out_of_reach || partition.has_follower(id.entry));
+        let is_free = guard.is_open() && !gives_way;
+        let step = self.step(topic, (verdict, rule), &failure, is_free, &mut history);
 
         let partition = self.partitions.expect(id.ownership);
         partition.discharge(id.entry, &mut self.memory);
@@ -75,9 +79,9 @@ impl Engine {
     fn step(
         &mut self,
         topic: usize,
-        rule: Option<usize>,
-        verdict: Verdict,
+        (verdict, rule): (Verdict, Option<usize>),
         failure: &Failure,
+        is_free: bool,
         history: &mut History,
     ) -> Step {
         let (ladder, guard, draw) = (self.plan.topics[topic].policy.ladder(rule), &self.guards[topic], self.rng.f64());
@@ -95,7 +99,7 @@ impl Engine {
             // It has reached the handler, which has survived it.
             *suspicion = Suspicion::NONE;
         }
-        if guard.is_open() && !matches!(verdict, Verdict::Invalid | Verdict::Stop) {
+        if is_free && !matches!(verdict, Verdict::Invalid | Verdict::Stop) {
             return Step::Wait(ladder.wait_in_outage(verdict, failure.after, history, draw));
         }
         let now = self.now.minus(guard.stood_still(history.first_failure));

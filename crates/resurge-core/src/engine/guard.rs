@@ -13,6 +13,12 @@ use crate::verdict::Failure;
 /// Calls are throttled when more than one in this many says so.
 const THROTTLED_ONE_IN: u32 = 10;
 
+/// After this many probes with records that had failed, no other is likely to be found.
+const STALE_PROBES_MAX: u32 = 10;
+
+/// A success this soon after a failure may be of a call from before an outage.
+const STRAGGLING: Duration = Duration::from_secs(1);
+
 /// Beyond this many, the two oldest outages count as one.
 const OUTAGES_KEPT: usize = 64;
 
@@ -53,6 +59,10 @@ pub(super) struct Guard {
     pub probe_at: Time,
     /// How many new records the next probe reaches past.
     pub reach: usize,
+    /// Whether a probe has found a partition's map or memory full.
+    pub is_out_of_reach: bool,
+    /// How many probes in a row have found no record that hadn't failed already.
+    pub stale_probes: u32,
     /// How many records may be parked; few in an outage.
     pub parking_room: usize,
     outages: VecDeque<(Time, Time)>,
@@ -83,6 +93,8 @@ impl Default for Guard {
             probes: 0,
             probe_at: Time::EPOCH,
             reach: 1,
+            is_out_of_reach: false,
+            stale_probes: 0,
             parking_room: usize::MAX,
             outages: VecDeque::new(),
             successes: 0,
@@ -131,6 +143,25 @@ impl Guard {
         self.last_success.is_some_and(|success| success >= history.first_failure)
     }
 
+    /// Whether records that have failed may hold up every other, and this one failed while the handler worked.
+    ///
+    /// No probe could succeed then, so the record's attempts run on, and its end frees a new record to probe with.
+    pub fn gives_way(&self, history: &History) -> bool {
+        let has_worked =
+            self.proven_at > history.first_failure || self.last_success > Some(history.first_failure + STRAGGLING);
+        self.stale_probes >= STALE_PROBES_MAX && has_worked
+    }
+
+    /// Books a probe that is about to start.
+    pub fn probe(&mut self, is_fresh: bool, next_at: Time) {
+        (self.probes, self.probe_at) = (self.probes.wrapping_add(1), next_at);
+        self.stale_probes = if is_fresh { 0 } else { self.stale_probes.saturating_add(1) };
+        if self.is_out_of_reach {
+            // Parking each probe's record lets the next reach one further.
+            self.parking_room = 1;
+        }
+    }
+
     /// How many keys have failed since the last success.
     pub fn spell(&self) -> usize {
         self.spell.len()
@@ -158,7 +189,8 @@ impl Guard {
 
     /// Ends a spell or an outage, and returns how long the outage has lasted if it was one.
     pub fn close(&mut self, state: State, now: Time) -> Option<Duration> {
-        (self.probes, self.reach, self.parking_room) = (0, 1, usize::MAX);
+        (self.probes, self.stale_probes, self.reach, self.is_out_of_reach, self.parking_room) =
+            (0, 0, 1, false, usize::MAX);
         if state == State::Closed {
             self.spell.clear();
         }

@@ -71,11 +71,7 @@ impl Engine {
             guard.reach = if guard.is_open() { (2 * guard.reach).min(REACH_MAX) } else { 1 };
             return Some(fresh);
         }
-        if guard.is_open() && (!partition.backlog.is_empty() || partition.pause.is_some()) {
-            // Its map or its memory is full. Parking a record for each probe lets the next reach one further.
-            guard.parking_room = guard.parking_room.max(1);
-            partition.journal.has_work = true;
-        }
+        guard.is_out_of_reach |= guard.is_open() && (!partition.backlog.is_empty() || partition.pause.is_some());
         let is_untried = |index: &u32| partition.ledger[*index].trouble.is_none();
         let place = match guard.state {
             State::Checking => partition.ready.iter().rposition(is_untried),

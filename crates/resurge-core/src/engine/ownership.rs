@@ -139,7 +139,7 @@ impl Engine {
         began: u32,
         commit: Option<(&Commit, Result<ProgressMap, Unusable>)>,
     ) -> Option<i64> {
-        let latest = self.now + self.topics[id.topic].longest_wait;
+        let (now, latest) = (self.now, self.now + self.topics[id.topic].longest_wait);
         let partition = self.own(id, assignment.topic_id);
         partition.began = began;
         let Some((commit, map)) = commit else {
@@ -157,8 +157,9 @@ impl Engine {
                 return None;
             }
             Ok(mut map) => {
-                for hole in &mut map.holes {
-                    if let Some((_, Standing::Due(due))) = &mut hole.failed {
+                for (history, standing) in map.holes.iter_mut().filter_map(|hole| hole.failed.as_mut()) {
+                    history.first_failure = history.first_failure.min(now);
+                    if let Standing::Due(due) = standing {
                         *due = (*due).min(latest);
                     }
                 }

@@ -172,8 +172,11 @@ pub fn headers(bytes: &[u8]) {
 /// As a line on a child's stdout. Only an object that says so is a success, and only for the id that it names.
 pub fn child_answer(bytes: &[u8]) {
     let Answer { id, result } = Answer::parse(bytes, None);
+    let batch = read_batch_answers(&[b"[", bytes, b"]"].concat(), 7).unwrap_or_default();
     assert!(
-        read_batch_answers(&[b"[", bytes, b"]"].concat(), 7).is_ok_and(|results| results.len() == 7) || id.is_none()
+        batch.iter().all(Result::is_err)
+            || bytes.to_ascii_lowercase().windows(2).any(|it| it == b"ok")
+            || bytes.contains(&b'\\')
     );
     // This parser is stricter than ours about what lies in fields that we ignore.
     let Ok(json) = serde_json::from_slice::<serde_json::Value>(bytes) else { return };

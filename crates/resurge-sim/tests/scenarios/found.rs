@@ -114,10 +114,9 @@ fn thousands_of_calls_that_fail_at_once_keep_their_attempts_and_waits_through_a_
 fn a_partition_goes_on_once_another_has_given_back_the_memory_that_it_waited_for() {
     let mut run = Run::new(|settings| {
         (settings.memory, settings.retry) = (4 << 20, Retry::default().initial(seconds(60)).layout(Layout::None));
-        settings.outage.limit = Some(Duration::ZERO);
     });
     run.world.handlers.message_bytes = 2000;
-    (0..30).for_each(|key| run.produce(FIRST, key, "retry"));
+    (0..60).for_each(|key| run.produce(FIRST, key, "later"));
     run.pass(100);
     run.world.inject(Fault::DeleteDeadLetterTopic);
     (0..60).for_each(|key| run.produce(SECOND, key, "invalid"));

@@ -146,3 +146,17 @@ fn the_dead_letter_limit_pauses_the_topic_and_loses_nothing() {
     run.assert_promises_hold_once_settled();
     assert_eq!(run.dead_letters().len(), 1250);
 }
+
+#[test]
+fn when_bad_records_hold_up_every_key_the_good_ones_behind_them_are_still_reached() {
+    let mut run = Run::with_retry(Retry::default().attempts(2).initial(seconds(10)));
+    // The last fifteen keys meet their bad record after every other call has succeeded.
+    (0..30).for_each(|key| run.produce(FIRST, key, if key < 15 { "retry" } else { "ok" }));
+    run.pass(100);
+    run.produce(FIRST, "other", "ok");
+    run.pass(100);
+    (15..30).for_each(|key| run.produce(FIRST, key, "retry"));
+    (0..30).for_each(|key| run.produce(FIRST, key, "ok"));
+    run.assert_promises_hold_once_settled();
+    assert_eq!(run.dead_letters().len(), 30);
+}

@@ -43,7 +43,22 @@ impl Recorder {
     /// Each partition's entries.
     pub fn stop(self, topic: &Topic) -> Vec<Vec<OwnedMessage>> {
         let counts = || self.entries.lock().unwrap().iter().map(|entries| entries.len() as i64).collect::<Vec<_>>();
-        eventually("every entry has been read", || counts() == topic.ends(&topic.retry));
+        let next = || {
+            self.entries
+                .lock()
+                .unwrap()
+                .iter()
+                .map(|it| it.last().map_or(0, |last| last.offset() + 1))
+                .collect::<Vec<_>>()
+        };
+        let is_read = testbed::process::wait_until(PATIENCE, || next() == topic.ends(&topic.retry));
+        assert!(
+            is_read && counts() == next(),
+            "{:?} entries were read, up to {:?}, of {:?}",
+            counts(),
+            next(),
+            topic.ends(&topic.retry)
+        );
         let entries = std::mem::take(&mut *self.entries.lock().unwrap());
         drop(self.entries);
         self.thread.join().unwrap();

@@ -64,6 +64,14 @@ impl Partition {
         matches!(self.ledger[index].link, Link::Slot(slot) if self.journal.index[slot].cover == Cover::Blocked)
     }
 
+    pub fn has_follower(&self, index: u32) -> bool {
+        match self.ledger[index].link {
+            Link::Last => false,
+            Link::Follower(_) => true,
+            Link::Slot(slot) => self.journal.index[slot].next != NONE,
+        }
+    }
+
     /// Whether the journal has the entry as it stands; `None` if it has no slot.
     pub fn stored(&self, index: u32) -> Option<Stored> {
         let Link::Slot(slot) = self.ledger[index].link else { return None };
