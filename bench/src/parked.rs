@@ -135,6 +135,6 @@ pub fn run(job: &Job) -> Result<(Run, Run)> {
         .with_context(|| String::from_utf8_lossy(&printed.stderr).into_owned())?;
     let bare = Job { topic: job.retry_topic(), ..job.clone() }.run_part("bare")?.remove(0);
     let run = job.run_part("restore")?.remove(0);
-    let setting = format!("parked at {:.0}/s", job.records as f64 / parking.seconds);
+    let setting = format!("parked at {:.0}/s in {} MiB", job.records as f64 / parking.seconds, parking.peak_bytes >> 20);
     Ok((Run { setting, peak_bytes: run.peak_bytes.max(parking.peak_bytes), ..run }, bare))
 }

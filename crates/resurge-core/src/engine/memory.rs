@@ -3,7 +3,7 @@
 //! The index of parked records comes off the top, and takes half at most. Of the rest, a third is for fetched records,
 //! a sixth for the payloads of parked ones and a twelfth for writes and failures; the Kafka clients and the allocator
 //! were measured to need what is left. Half of the records' part goes to whoever comes first and half is divided
-//! evenly, so that a stuck partition can't starve the others. Parked records that fall due may borrow the first half.
+//! evenly, so that a stuck partition can't starve the others.
 
 use crate::record::Payload;
 
@@ -69,22 +69,15 @@ impl Memory {
         self.budget / 2 / SLOT_COST
     }
 
-    /// The room for the payloads of parked records.
-    fn load_limit(&self) -> usize {
-        self.record_limit - self.records.min(self.record_limit / 2)
-    }
-
     /// Whether a partition whose parked records take `own` may hold `cost` more, within some eighths of its room.
-    ///
-    /// Half of the room is lent, so what may stay for long gets up to four eighths of the other half.
     pub fn may_load(&self, own: usize, cost: usize, eighths: usize) -> bool {
-        let limit = if eighths > 4 { self.load_limit() } else { self.record_limit / 2 };
-        own + cost <= limit / self.sharers.max(1) * eighths / 8 && self.loaded + cost <= self.load_limit()
+        let limit = self.record_limit / 2;
+        own + cost <= limit / self.sharers.max(1) * eighths / 8 && self.loaded + cost <= limit
     }
 
     /// How much one run of journal entries may take, when others that take `others` are on their way.
     pub fn run_cost_max(&self, others: usize) -> usize {
-        (self.record_limit / 4).saturating_sub(others).max(self.share / 4)
+        (self.record_limit / 8).saturating_sub(others).max(self.share / 4)
     }
 
     /// Whether a partition whose records cost `held` is close to being paused.
@@ -100,7 +93,7 @@ impl Memory {
     /// Whether a partition whose records cost `held` may take one more that costs `cost`.
     #[inline]
     pub fn has_room(&self, held: usize, cost: usize) -> bool {
-        let total = self.records + cost + self.loaded.saturating_sub(self.record_limit / 2);
+        let total = self.records + cost;
         let is_own_share = held == 0 || held + cost <= self.share;
         // A record larger than the whole budget is still handled, alone.
         total <= self.record_limit / 2 || (is_own_share && total <= self.record_limit) || self.records == 0

@@ -239,7 +239,7 @@ impl Engine {
     }
 
     pub(super) fn divide_memory(&mut self) {
-        let slots = self.partitions.iter().map(|partition| partition.journal.index.slots.len()).sum();
+        let slots = self.partitions.iter().map(|partition| partition.journal.index.slots.capacity()).sum();
         self.memory.divide_among(self.partitions.slots.len(), slots);
     }
 

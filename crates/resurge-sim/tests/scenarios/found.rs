@@ -107,7 +107,9 @@ fn thousands_of_calls_that_fail_at_once_keep_their_attempts_and_waits_through_a_
         run.restart();
     }
     run.assert_promises_hold_once_settled();
-    assert_eq!((run.attempts().len(), run.world.handlers.truncations), (15_500, 0));
+    // While the map is full no other record can be tried, so the guard makes a few probes.
+    assert!((15_500..15_600).contains(&run.attempts().len()));
+    assert_eq!((run.dead_letters().len(), run.world.handlers.truncations), (5000, 0));
 }
 
 #[test]

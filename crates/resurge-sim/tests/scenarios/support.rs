@@ -9,7 +9,7 @@ pub use resurge_core::time::Time;
 pub use resurge_core::verdict::{Failure, Outcome, Reason, Verdict};
 use resurge_sim::broker::{Broker, Protocol};
 use resurge_sim::check::{Conditions, check};
-pub use resurge_sim::history::{Ending, Event};
+pub use resurge_sim::history::Event;
 pub use resurge_sim::world::Fault;
 use resurge_sim::world::{Handlers, Timing, World, start_time};
 

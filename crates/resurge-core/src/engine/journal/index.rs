@@ -6,8 +6,8 @@ use std::ops;
 use std::time::Duration;
 
 use hashbrown::HashTable;
-use slab::Slab;
 
+use super::pages::Pages;
 use crate::engine::entry::Lane;
 use crate::time::Time;
 
@@ -115,7 +115,7 @@ impl Slot {
 }
 
 pub struct Index {
-    pub slots: Slab<Slot>,
+    pub slots: Pages<Slot>,
     /// The last slot of each lane.
     lanes: HashTable<u32>,
     /// The heads that are away, by their due times. An item is stale if its slot has changed since.
@@ -123,13 +123,13 @@ pub struct Index {
     epoch: Time,
 }
 
-fn hash(slots: &Slab<Slot>, slot: u32) -> u64 {
+fn hash(slots: &Pages<Slot>, slot: u32) -> u64 {
     slots[slot as usize].lane.map_or(0, Lane::get)
 }
 
 impl Index {
     pub fn new(epoch: Time) -> Self {
-        Self { slots: Slab::new(), lanes: HashTable::new(), agenda: BinaryHeap::new(), epoch }
+        Self { slots: Pages::new(), lanes: HashTable::new(), agenda: BinaryHeap::new(), epoch }
     }
 
     pub fn insert(&mut self, slot: Slot) -> u32 {
@@ -200,6 +200,7 @@ impl Index {
 
     /// Gives back the room that a burst left behind.
     pub fn shrink(&mut self) {
+        self.slots.shrink();
         if self.slots.is_empty() {
             *self = Self::new(self.epoch);
         } else if self.agenda.len() > 2 * self.slots.len() + 64 {

@@ -6,6 +6,7 @@
 mod appends;
 mod claims;
 mod index;
+mod pages;
 mod parking;
 mod restore;
 mod sweep;

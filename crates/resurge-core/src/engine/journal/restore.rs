@@ -106,7 +106,7 @@ impl Engine {
         let Restore { by_position, former, start, expected, is_beheaded } = *restore;
         drop(by_position);
         let index = &partition.journal.index;
-        let mut slots: Vec<_> = index.slots.iter().map(|(slot, _)| slot as u32).collect();
+        let mut slots: Vec<_> = index.slots.keys().map(|slot| slot as u32).collect();
         slots.sort_by_cached_key(|slot| {
             if former.contains(slot) { i64::MIN + index[*slot].offset } else { index[*slot].offset }
         });

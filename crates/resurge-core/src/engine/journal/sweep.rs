@@ -179,7 +179,7 @@ impl Engine {
         let entry = partition.ledger.insert_detached(entry);
         partition.attach(slot, entry);
         partition.charge(entry, &mut self.memory);
-        if partition.journal.generations.is_straggler(&partition.journal.index[slot], self.now) {
+        if partition.journal.generations.is_straggler(&partition.journal.index[slot], due, self.now) {
             partition.touch(entry);
         }
 

@@ -58,8 +58,8 @@ impl Generations {
         }
     }
 
-    pub fn is_straggler(&self, slot: &Slot, now: Time) -> bool {
-        let is_soon = slot.turn == Turn::Head && slot.due <= now + SOON;
+    pub fn is_straggler(&self, slot: &Slot, due: Time, now: Time) -> bool {
+        let is_soon = slot.turn == Turn::Head && due <= now + SOON;
         (0..self.straggling_before).contains(&slot.position)
             && matches!(slot.turn, Turn::Head | Turn::Behind)
             && slot.stored != Stored::Refused
@@ -69,7 +69,7 @@ impl Generations {
     pub fn next_straggler(&mut self, index: &Index, now: Time) -> Option<u32> {
         loop {
             let slot = *self.stragglers.last()?;
-            if index.slots.get(slot as usize).is_some_and(|it| it.is_away() && self.is_straggler(it, now)) {
+            if index.slots.get(slot as usize).is_some_and(|it| it.is_away() && self.is_straggler(it, it.due, now)) {
                 return Some(slot);
             }
             self.stragglers.pop();
@@ -112,12 +112,11 @@ impl Engine {
         generations.straggling_before = claim;
         generations.stragglers.clear();
         let mut loaded = Vec::new();
-        for (slot, straggler) in &mut journal.index.slots {
-            if straggler.entry != NONE {
-                straggler.due = partition.ledger[straggler.entry].due();
-            }
+        for slot in journal.index.slots.keys() {
+            let straggler = &journal.index.slots[slot];
+            let due = if straggler.entry == NONE { straggler.due } else { partition.ledger[straggler.entry].due() };
             match straggler.entry {
-                _ if !generations.is_straggler(straggler, self.now) => {}
+                _ if !generations.is_straggler(straggler, due, self.now) => {}
                 NONE => generations.stragglers.push(slot as u32),
                 entry => loaded.push(entry),
             }
