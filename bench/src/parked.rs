@@ -30,6 +30,11 @@ fn consumer(job: &Job, handler: Handler) -> Consumer {
     consumer.kafka("session.timeout.ms", "3000").kafka("heartbeat.interval.ms", "300")
 }
 
+/// The budget is for what comes on top of this as it stands at the first status, when no record has been read.
+fn peak_bytes() -> Option<u64> {
+    testbed::process::peak_memory(std::process::id())
+}
+
 fn parked(status: &Status) -> u64 {
     status.partitions.iter().map(|partition| partition.parked as u64).sum()
 }
@@ -63,14 +68,17 @@ pub fn park(job: &Job) -> Result<()> {
         dues.millis[partition][offset] = due as u32;
         Err::<(), _>(Failure::new("NotYet", "").verdict(Verdict::Later).after(Duration::from_millis(wait)))
     });
-    let mut start = None;
-    watch(consumer(job, handler), Duration::from_millis(50), |status| {
-        start = start.or((status.calls["later"] > 0).then(Mark::own));
+    let (mut start, mut idle_bytes) = (None, None);
+    watch(consumer(job, handler), Duration::from_millis(5), |status| {
+        idle_bytes = idle_bytes.or_else(peak_bytes);
+        start = start.or_else(|| (status.calls["later"] > 0).then(Mark::own));
+        start.into_iter().for_each(|_| std::thread::sleep(Duration::from_millis(100)));
         if status.partitions.iter().filter_map(|partition| partition.committed).sum::<i64>() < job.records as i64 {
             return Ok(false);
         }
         ensure!(parked(status) == job.records && status.calls["later"] == job.records, "not all were parked, once");
-        Run::between(start.context("there are records")?, Mark::own(), job.records).print()?;
+        let run = Run::between(start.context("there are records")?, Mark::own(), job.records);
+        Run { peak_bytes: run.peak_bytes - idle_bytes.unwrap_or(0), ..run }.print()?;
         let (mut file, dues) = (BufWriter::new(File::create(dues_path())?), dues.lock().expect("no call panics"));
         file.write_all(&dues.start.to_le_bytes())?;
         for millis in &dues.millis {
@@ -105,9 +113,10 @@ pub fn restore(job: &Job) -> Result<Run> {
         sample.extend((record.offset() % 10 == 0).then_some(late));
         anyhow::Ok(())
     });
-    let (mut assigned, mut restored, start) = (None, None, Instant::now());
+    let (mut assigned, mut restored, mut idle_bytes, start) = (None, None, None, Instant::now());
     watch(consumer(job, handler), Duration::from_millis(5), |status| {
         ensure!(start.elapsed() < Duration::from_secs(600), "{} records were handled", status.handled);
+        idle_bytes = idle_bytes.or_else(peak_bytes);
         assigned = assigned.or_else(|| (!status.partitions.is_empty()).then(Mark::own));
         let is_restored = parked(status) == job.records && status.partitions.iter().all(|it| it.problem.is_none());
         restored = restored.or_else(|| is_restored.then(Mark::own));
@@ -124,7 +133,7 @@ pub fn restore(job: &Job) -> Result<Run> {
         restored.context("some fell due before the restore")?,
         job.records,
     );
-    let peak_bytes = testbed::process::peak_memory(std::process::id()).unwrap_or(0);
+    let peak_bytes = peak_bytes().unwrap_or(0) - idle_bytes.unwrap_or(0);
     Ok(Run { p99_seconds: p99(sample), peak_bytes, ..run })
 }
 
@@ -135,6 +144,7 @@ pub fn run(job: &Job) -> Result<(Run, Run)> {
         .with_context(|| String::from_utf8_lossy(&printed.stderr).into_owned())?;
     let bare = Job { topic: job.retry_topic(), ..job.clone() }.run_part("bare")?.remove(0);
     let run = job.run_part("restore")?.remove(0);
-    let setting = format!("parked at {:.0}/s in {} MiB", job.records as f64 / parking.seconds, parking.peak_bytes >> 20);
+    let setting =
+        format!("parked at {:.0}/s in {} MiB", job.records as f64 / parking.seconds, parking.peak_bytes >> 20);
     Ok((Run { setting, peak_bytes: run.peak_bytes.max(parking.peak_bytes), ..run }, bare))
 }

@@ -1,7 +1,7 @@
 //! The journal's entries, and which of them count.
 
 use proptest::prelude::*;
-use resurge_core::journal::{Entry, Errors, HEADER, Parked, Read, Reader, Refusal, Stamp, Unreadable};
+use resurge_core::journal::{Entry, Errors, HEADER, Parked, Positions, Read, Reader, Refusal, Stamp, Unreadable};
 use resurge_core::policy::{History, Suspicion};
 use resurge_core::progress::Standing;
 use resurge_core::record::{Fetched, Headers, Payload};
@@ -40,7 +40,7 @@ fn samples(now: u64) -> [Entry<'static>; 6] {
         Entry::Parked(stamp(1), Parked { errors, ..failed(history, Standing::Due(Time::from_millis(now + 1500))) }),
         Entry::Parked(stamp(2), failed(history, Standing::GivenUp { reason: Reason::Exhausted, rule: Some(2) })),
         Entry::Parked(stamp(3), failed(suspect, Standing::Named { is_alone: true })),
-        Entry::Done(stamp(4), 14),
+        Entry::Done(stamp(4), Positions::new([14, 12], Box::leak(Box::default()))),
     ]
 }
 
@@ -51,7 +51,7 @@ const VERSION_1: [&str; 6] = [
     "1\tparked\t10\t1\t11\t14445850111222333444\t42\t-1\t1798761600000000\t3\t2\t1\t1798761595000000\t0\tdue\t1798761601500000\tTimeout\tHTTP 500\t1\tthe bank is slow",
     "1\tparked\t10\t2\t11\t14445850111222333444\t42\t-1\t1798761600000000\t3\t2\t1\t1798761595000000\t0\texhausted\t2",
     "1\tparked\t10\t3\t11\t14445850111222333444\t42\t-1\t1798761600000000\t3\t2\t1\t1798761595000000\t3\tnamed\t1",
-    "1\tdone\t10\t4\t14",
+    "1\tdone\t10\t4\t14 12",
 ];
 
 #[test]

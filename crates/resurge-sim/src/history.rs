@@ -141,7 +141,9 @@ fn describe_entry(f: &mut fmt::Formatter<'_>, record: &Fetched) -> fmt::Result {
             parked.replaces.iter().try_for_each(|position| write!(f, ", replacing #{position}"))?;
             stamp
         }
-        Ok(Entry::Done(stamp, position)) => write!(f, "#{position} is done").map(|()| stamp)?,
+        Ok(Entry::Done(stamp, positions)) => {
+            write!(f, "{:?} are done", Vec::from_iter(positions.iter())).map(|()| stamp)?
+        }
         Ok(Entry::Claim { .. }) => return f.write_str("a claim"),
         Err(_) => return f.write_str("no entry"),
     };

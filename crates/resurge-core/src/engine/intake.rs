@@ -11,6 +11,9 @@ use crate::time::Time;
 
 const REFETCH_DELAY: Duration = Duration::from_secs(1);
 
+/// Fetching waits this long at most for a journal to make room.
+const ROOM_TIME_MAX: Duration = Duration::from_millis(200);
+
 impl Engine {
     /// Whether to take more fetched records now. Leaving them with the client is the ordinary back-pressure.
     pub fn wants_records(&self) -> bool {
@@ -20,9 +23,14 @@ impl Engine {
 
     /// While a partition waits a moment for its journal, records taken would only pile up until it was paused.
     pub(super) fn intake_waits_until(&self) -> Option<Time> {
-        let (ownership, until) =
-            self.making_room.filter(|&(_, until)| until > self.now && self.memory.is_well_stocked())?;
-        self.partitions.get(ownership)?.journal.is_making_room().then_some(until)
+        self.memory.is_well_stocked().then_some(())?;
+        let waiting = self
+            .partitions
+            .iter()
+            .filter(|partition| !partition.backlog.is_empty() && (partition.is_short || !partition.is_confirmed));
+        waiting
+            .filter_map(|partition| Some(partition.journal.making_room_since()? + ROOM_TIME_MAX))
+            .find(|&until| until > self.now)
     }
 
     /// Takes records of one partition, in the order fetched. `log_start` is its first offset, or -1 if unknown.

@@ -71,7 +71,7 @@ impl Memory {
 
     /// Whether a partition whose parked records take `own` may hold `cost` more, within some eighths of its room.
     pub fn may_load(&self, own: usize, cost: usize, eighths: usize) -> bool {
-        let limit = self.record_limit / 2;
+        let limit = self.record_limit / 4 * 3;
         own + cost <= limit / self.sharers.max(1) * eighths / 8 && self.loaded + cost <= limit
     }
 
@@ -93,7 +93,7 @@ impl Memory {
     /// Whether a partition whose records cost `held` may take one more that costs `cost`.
     #[inline]
     pub fn has_room(&self, held: usize, cost: usize) -> bool {
-        let total = self.records + cost;
+        let total = self.records + cost + self.loaded.saturating_sub(self.record_limit / 2);
         let is_own_share = held == 0 || held + cost <= self.share;
         // A record larger than the whole budget is still handled, alone.
         total <= self.record_limit / 2 || (is_own_share && total <= self.record_limit) || self.records == 0

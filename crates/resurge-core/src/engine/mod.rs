@@ -73,8 +73,6 @@ pub struct Engine {
     guards: Vec<Guard>,
     isolation: Isolation,
     append_count: u64,
-    /// The partition that last began to make room for new records, and until when fetching may wait for that.
-    making_room: Option<(Ownership, Time)>,
     /// Since when nothing has been left to drain.
     drained_at: Option<Time>,
     limiters: Vec<Limiter>,
@@ -177,7 +175,6 @@ impl Engine {
             guards: plan.topics.iter().map(|_| Guard::default()).collect(),
             isolation: Isolation::default(),
             append_count: 0,
-            making_room: None,
             drained_at: None,
             limiters: plan.rates.iter().map(|&rate| Limiter::new(rate)).collect(),
             memory: Memory::new(plan.settings.memory),

@@ -36,8 +36,27 @@ pub enum Entry<'a> {
     },
     /// The owner parks a record, or notes what has since happened to it.
     Parked(Stamp, Parked<'a>),
-    /// The record whose entry is at this position has ended.
-    Done(Stamp, i64),
+    /// The records whose entries are at these positions have ended.
+    Done(Stamp, Positions<'a>),
+}
+
+/// A list of positions, as it is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Positions<'a>(&'a str);
+
+impl<'a> Positions<'a> {
+    /// Writes `positions` into `text`.
+    pub fn new(positions: impl IntoIterator<Item = i64>, text: &'a mut String) -> Self {
+        for position in positions {
+            text.extend([if text.is_empty() { "" } else { " " }, itoa::Buffer::new().format(position)]);
+        }
+        Self(text)
+    }
+
+    /// The positions in order.
+    pub fn iter(self) -> impl Iterator<Item = i64> + 'a {
+        self.0.split(' ').filter_map(|number| number.parse().ok())
+    }
 }
 
 /// Whose entry it is.
@@ -161,7 +180,7 @@ impl<'a> Fields<'a> {
     fn entry(&mut self, now: Time) -> Option<Entry<'a>> {
         Some(match self.text()? {
             "parked" => Entry::Parked(self.stamp()?, self.parked(now)?),
-            "done" => Entry::Done(self.stamp()?, self.number()?),
+            "done" => Entry::Done(self.stamp()?, Positions(self.text()?)),
             "claim" => Entry::Claim { nonce: self.number()?, topic: self.text()?, group: self.0? },
             _ => return None,
         })
@@ -211,7 +230,7 @@ impl<'a> Entry<'a> {
         match self {
             Self::Claim { nonce, topic, group } => line.text("claim").number(*nonce).text(topic).text(group),
             Self::Parked(stamp, parked) => line.stamp("parked", *stamp).parked(parked, now),
-            Self::Done(stamp, position) => line.stamp("done", *stamp).number(*position),
+            Self::Done(stamp, positions) => line.stamp("done", *stamp).text(positions.0),
         };
         line.0
     }

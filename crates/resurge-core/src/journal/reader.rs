@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Entry, Parked, Stamp, Unreadable};
+use super::{Entry, Parked, Positions, Stamp, Unreadable};
 use crate::record::Fetched;
 use crate::time::Time;
 
@@ -23,8 +23,8 @@ pub enum Read<'a> {
     Claim(u64),
     /// A record is parked.
     Parked(Stamp, Parked<'a>),
-    /// The record whose entry is at this position has ended.
-    Done(Stamp, i64),
+    /// The records whose entries are at these positions have ended.
+    Done(Stamp, Positions<'a>),
     /// An entry under the latest claim, after one that is missing.
     OutOfSequence(Stamp),
     /// It doesn't count.
@@ -67,7 +67,7 @@ impl Reader {
     pub fn read<'a>(&mut self, record: &'a Fetched, of: (&str, &str), now: Time) -> Result<Read<'a>, Refusal> {
         let (stamp, read) = match Entry::decode(&record.payload, now) {
             Ok(Entry::Parked(stamp, parked)) => (stamp, Read::Parked(stamp, parked)),
-            Ok(Entry::Done(stamp, position)) => (stamp, Read::Done(stamp, position)),
+            Ok(Entry::Done(stamp, positions)) => (stamp, Read::Done(stamp, positions)),
             Ok(Entry::Claim { nonce, topic, group }) if (topic, group) == of => {
                 self.expected = Some(Stamp { claim: record.offset, sequence: 0 });
                 return Ok(Read::Claim(nonce));

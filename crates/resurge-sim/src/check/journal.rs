@@ -28,19 +28,19 @@ pub(super) struct Change {
 
 impl Journal {
     pub fn append(&mut self, record: &Fetched, of: (&str, &str)) -> Change {
-        let (cancels, parked) = match self.reader.read(record, of, Time::MAX) {
-            Ok(Read::Parked(_, parked)) => (parked.replaces, Some(parked)),
-            Ok(Read::Done(_, position)) => (Some(position), None),
-            _ => (None, None),
+        let (cancels, parked): (Vec<_>, _) = match self.reader.read(record, of, Time::MAX) {
+            Ok(Read::Parked(_, parked)) => (parked.replaces.into_iter().collect(), Some(parked)),
+            Ok(Read::Done(_, positions)) => (positions.iter().collect(), None),
+            _ => (Vec::new(), None),
         };
-        let cancelled = cancels.and_then(|position| self.live.remove(&position));
-        cancelled.map(|offset| self.parked.remove(&offset));
+        let mut drops: Vec<_> = cancels.iter().filter_map(|position| self.live.remove(position)).collect();
+        drops.iter().for_each(|offset| _ = self.parked.remove(offset));
         if let Some(parked) = parked {
             self.live.insert(record.offset, parked.offset);
             self.parked.insert(parked.offset, parked.failed);
+            drops.retain(|&offset| offset != parked.offset);
         }
-        let parks = parked.map(|parked| parked.offset);
-        Change { parks, drops: cancelled.filter(|&offset| Some(offset) != parks).into_iter().collect() }
+        Change { parks: parked.map(|parked| parked.offset), drops }
     }
 
     pub fn trim(&mut self, before: i64) -> Change {

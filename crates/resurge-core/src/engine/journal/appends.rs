@@ -11,18 +11,15 @@ use super::index::{NOWHERE, Slot, Stored, Turn};
 use crate::engine::memory::Memory;
 use crate::engine::partition::Partition;
 use crate::engine::{Action, Append, AppendId, Engine, Notice, Ownership, Timer, WriteError, WriteErrorKind};
-use crate::journal::{Entry, Errors, Parked, Stamp};
+use crate::journal::{Entry, Errors, Parked, Positions, Stamp};
 use crate::record::Payload;
 use crate::time::Time;
 
 /// Runs that nothing waits for are this far apart, which makes them longer and spares the brokers.
 const PACE: Duration = Duration::from_millis(50);
 
-/// Fetching waits this long at most for a run that makes room.
-pub(super) const ROOM_TIME_MAX: Duration = Duration::from_millis(200);
-
-/// What a `done` takes in the Kafka clients.
-const DONE_COST: usize = 400;
+/// A `done` lists this many records at most, which keeps it under the size of a dead letter's headers.
+const DONE_LENGTH_MAX: usize = 256;
 
 #[derive(Default)]
 pub(super) struct Outbox {
@@ -40,16 +37,15 @@ pub(super) struct Outbox {
     pub sequence: u64,
     /// The failures since an entry was last read back.
     pub failures: u32,
-    send_at: Time,
+    /// When a run or a claim was last sent.
+    pub sent_at: Time,
     has_timer: bool,
 }
 
-#[derive(Clone, Copy, PartialEq)]
 enum Sent {
     Parked(u32),
-    Done(u32),
-    /// It ended without being parked, so it needs no entry, and only keeps its place in the order.
-    Passed(u32),
+    /// One that was never parked isn't listed in the entry, and only keeps its place in the order.
+    Done(Vec<u32>),
 }
 
 impl Outbox {
@@ -88,9 +84,10 @@ impl Journal {
         !self.outbox.is_sending() && (self.outbox.is_behind() || !self.outbox.unparked.is_empty())
     }
 
-    /// Whether something is under way after which its partition can take new records.
-    pub fn is_making_room(&self) -> bool {
-        self.error.is_none() && (self.outbox.is_sending() || !matches!(self.claim, Claim::Held(_)))
+    /// Since when something has been under way after which its partition can take new records.
+    pub fn making_room_since(&self) -> Option<Time> {
+        let is_busy = self.outbox.is_sending() || !matches!(self.claim, Claim::Held(_) | Claim::Unneeded);
+        (is_busy && self.error.is_none()).then_some(self.outbox.sent_at)
     }
 
     /// A new claim has been read, so what of the last run hasn't counted by now never will.
@@ -98,7 +95,7 @@ impl Journal {
         self.outbox.sent_cost = 0;
         while let Some(sent) = self.outbox.sent.pop_back() {
             match sent {
-                Sent::Done(slot) | Sent::Passed(slot) => self.outbox.ended.push_front(slot),
+                Sent::Done(slots) => slots.into_iter().rev().for_each(|slot| self.outbox.ended.push_front(slot)),
                 Sent::Parked(slot) if self.index[slot].turn == Turn::Ended => {}
                 Sent::Parked(slot) if self.index[slot].stored == Stored::Refused => {}
                 Sent::Parked(slot) => self.queue(slot),
@@ -110,11 +107,9 @@ impl Journal {
     fn compose(&mut self, cost: impl Fn(u32) -> usize, room: usize, cost_max: usize) -> (Vec<u32>, usize) {
         let Self { outbox, index, .. } = self;
         let (mut parked, mut newly_parked) = (Vec::new(), 0);
-        while outbox.sent_cost <= cost_max
-            && let Some(slot) = outbox.ended.pop_front()
-        {
-            outbox.sent.push_back(if index[slot].position == NOWHERE { Sent::Passed(slot) } else { Sent::Done(slot) });
-            outbox.sent_cost += DONE_COST;
+        while !outbox.ended.is_empty() {
+            let length = outbox.ended.len().min(DONE_LENGTH_MAX);
+            outbox.sent.push_back(Sent::Done(outbox.ended.drain(..length).collect()));
         }
         while outbox.sent_cost <= cost_max {
             let slot = match outbox.changed.pop_front() {
@@ -142,13 +137,16 @@ impl Journal {
 }
 
 impl Partition {
-    fn append(&self, sent: Sent, stamp: Stamp, now: Time) -> Option<(Payload, Vec<u8>)> {
+    fn append(&self, sent: &Sent, stamp: Stamp, now: Time) -> (Payload, Vec<u8>) {
         let slot = match sent {
-            Sent::Passed(_) => return None,
-            Sent::Done(slot) => {
-                return Some((Payload::default(), Entry::Done(stamp, self.journal.index[slot].position).encode(now)));
+            Sent::Parked(slot) => &self.journal.index[*slot],
+            Sent::Done(slots) => {
+                let positions = slots.iter().map(|&slot| self.journal.index[slot].position).filter(|&it| it != NOWHERE);
+                return (
+                    Payload::default(),
+                    Entry::Done(stamp, Positions::new(positions, &mut String::new())).encode(now),
+                );
             }
-            Sent::Parked(slot) => &self.journal.index[slot],
         };
         let entry = &self.ledger[slot.entry];
         let failures = entry.trouble.as_ref().and_then(|trouble| trouble.failures.as_ref());
@@ -165,14 +163,14 @@ impl Partition {
                 message: &latest.message,
             }),
         };
-        Some((entry.record.payload.clone(), Entry::Parked(stamp, parked).encode(now)))
+        (entry.record.payload.clone(), Entry::Parked(stamp, parked).encode(now))
     }
 
     /// The next entry of the run that was sent has been read back at this position, and counts.
     pub(super) fn confirm(&mut self, position: i64, memory: &mut Memory, now: Time) {
         (self.journal.outbox.failures, self.journal.has_work) = (0, true);
         match self.journal.outbox.sent.pop_front() {
-            Some(Sent::Done(slot)) => self.release_slot(slot, memory, now),
+            Some(Sent::Done(slots)) => slots.into_iter().for_each(|slot| self.release_slot(slot, memory, now)),
             Some(Sent::Parked(slot)) => {
                 let journal = &mut self.journal;
                 journal.generations.forget(std::mem::replace(&mut journal.index[slot].position, position));
@@ -187,12 +185,7 @@ impl Partition {
                     _ => journal.queue(slot),
                 }
             }
-            Some(Sent::Passed(_)) | None => {}
-        }
-        while let Some(Sent::Passed(slot)) =
-            self.journal.outbox.sent.pop_front_if(|sent| matches!(sent, Sent::Passed(_)))
-        {
-            self.release_slot(slot, memory, now);
+            None => {}
         }
         if self.journal.outbox.sent.is_empty() {
             self.journal.outbox.sent_cost = 0;
@@ -216,9 +209,9 @@ impl Engine {
         let (Claim::Held(claim), true) = (partition.journal.claim, partition.journal.has_unsent()) else { return };
         let outbox = &mut partition.journal.outbox;
         let is_awaited = partition.is_short || partition.leaving.is_some() || self.isolation.is_active();
-        if self.now < outbox.send_at && !is_awaited {
+        if self.now < outbox.sent_at + PACE && !is_awaited {
             if !std::mem::replace(&mut outbox.has_timer, true) {
-                self.timers.push(Reverse((outbox.send_at, Timer::Append(ownership))));
+                self.timers.push(Reverse((outbox.sent_at + PACE, Timer::Append(ownership))));
             }
             return;
         }
@@ -243,14 +236,10 @@ impl Engine {
         journal.outbox.sent.extend(parked.into_iter().map(Sent::Parked));
 
         let (first_id, mut appends) = (self.append_count, Vec::new());
-        for &sent in &partition.journal.outbox.sent {
-            let stamp = Stamp { claim, sequence: partition.journal.outbox.sequence + appends.len() as u64 };
-            let id = AppendId(first_id + appends.len() as u64);
-            appends.extend(partition.append(sent, stamp, self.now).map(|(payload, entry)| Append {
-                id,
-                payload,
-                entry,
-            }));
+        for (sent, number) in partition.journal.outbox.sent.iter().zip(0..) {
+            let stamp = Stamp { claim, sequence: partition.journal.outbox.sequence + number };
+            let (payload, entry) = partition.append(sent, stamp, self.now);
+            appends.push(Append { id: AppendId(first_id + number), payload, entry });
         }
         if appends.is_empty() {
             return;
@@ -258,11 +247,8 @@ impl Engine {
         self.append_count += appends.len() as u64;
         let outbox = &mut partition.journal.outbox;
         outbox.sequence += appends.len() as u64;
-        (outbox.ids, outbox.send_at, outbox.has_timer) = (first_id..self.append_count, self.now + PACE, false);
+        (outbox.ids, outbox.sent_at, outbox.has_timer) = (first_id..self.append_count, self.now, false);
         partition.journal.tail.heard_at = self.now;
-        if partition.is_short {
-            self.making_room = Some((ownership, self.now + ROOM_TIME_MAX));
-        }
         self.actions.push_back(Action::Append(partition.id, appends));
     }
 
@@ -273,7 +259,7 @@ impl Engine {
         };
         let (journal, ownership) = (&mut partition.journal, partition.ownership);
         let later = (journal.outbox.ids.end - 1 - id.0) as usize;
-        let failed = journal.outbox.sent.iter().rev().filter(|sent| !matches!(sent, Sent::Passed(_))).nth(later);
+        let failed = journal.outbox.sent.iter().rev().nth(later);
         let is_run = !matches!(journal.claim, Claim::Sent(_));
         if let (WriteErrorKind::TooLarge, Some(&Sent::Parked(slot)), true) = (error.kind, failed, is_run) {
             journal.index[slot].stored = Stored::Refused;

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use super::Journal;
-use super::appends::ROOM_TIME_MAX;
 use crate::engine::partition::{Leaving, Partition};
 use crate::engine::writes::rewrite_delay;
 use crate::engine::{Action, Append, AppendId, Engine, Notice, Ownership, PartitionId, Reading, StopCause};
@@ -82,7 +81,7 @@ impl Engine {
                 journal.outbox.ids = self.append_count..self.append_count + 1;
                 (journal.claim, journal.tail.heard_at) = (Claim::Sent(nonce), self.now);
                 self.append_count += 1;
-                self.making_room = Some((ownership, self.now + ROOM_TIME_MAX));
+                journal.outbox.sent_at = self.now;
                 self.actions.push_back(Action::Append(*id, vec![append]));
             }
             Claim::Due(_) => {}

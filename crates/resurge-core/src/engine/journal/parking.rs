@@ -190,7 +190,7 @@ impl Partition {
         let eighths = match turn {
             Turn::Head if due <= now + HORIZON => 8,
             Turn::Head => 1,
-            _ => 4,
+            _ => 5,
         };
         if memory.may_load(self.journal.loaded, 0, eighths) {
             return false;

@@ -72,7 +72,9 @@ impl Engine {
         let partition = self.partitions.expect(ownership);
         let parked = match read {
             Read::Parked(_, parked) => parked,
-            Read::Done(_, position) => return partition.journal.cancel(position),
+            Read::Done(_, positions) => {
+                return positions.iter().for_each(|position| partition.journal.cancel(position));
+            }
             _ => return,
         };
         parked.replaces.into_iter().for_each(|position| partition.journal.cancel(position));

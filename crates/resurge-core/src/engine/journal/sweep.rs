@@ -84,7 +84,7 @@ impl Journal {
         // A sweep for a few records costs as much as one for many, so it waits for room unless one is nearly due.
         let is_worthwhile = match self.index.first_needed().map(|slot| self.index[slot].due) {
             Some(due) if due <= now + IMMINENT => true,
-            Some(due) if due <= now + LEAD => memory.may_load(self.loaded, 0, 5),
+            Some(due) if due <= now + LEAD => memory.may_load(self.loaded, 0, 6),
             // With few parked, they are all kept in memory, where status can show their errors.
             Some(_) => self.loaded == 0,
             None => false,
@@ -107,7 +107,7 @@ impl Journal {
             }
         }
         while let Some(slot) = self.generations.next_straggler(&self.index, now)
-            && self.want(slot, 6, memory)
+            && self.want(slot, 7, memory)
         {}
         let index = &self.index;
         self.sweep.wanted.make_contiguous().sort_by_cached_key(|&slot| index[slot].position);
