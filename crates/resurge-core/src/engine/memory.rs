@@ -1,7 +1,7 @@
 //! The memory budget, and each partition's part in it.
 //!
 //! The index of parked records comes off the top, and takes half at most. Of the rest, a third is for fetched records,
-//! a sixth for the payloads of parked ones and a twelfth for writes and failures; the Kafka clients and the allocator
+//! a quarter for the payloads of parked ones and a twelfth for writes and failures; the Kafka clients and the allocator
 //! were measured to need what is left. Half of the records' part goes to whoever comes first and half is divided
 //! evenly, so that a stuck partition can't starve the others.
 
@@ -60,7 +60,8 @@ impl Memory {
 
     pub fn divide_among(&mut self, partitions: usize, slots: usize) {
         self.slots = slots * SLOT_COST;
-        self.record_limit = (self.budget - self.slots.min(self.budget / 2)) / 3;
+        // The clients' queues don't shrink as the index grows, so the records make up for that too.
+        self.record_limit = (self.budget - self.slots.min(self.budget / 2) / 4 * 5) / 3;
         self.share = self.record_limit / 2 / partitions.max(PARTITIONS_MIN);
     }
 
