@@ -1,11 +1,13 @@
 //! Reading topic settings, and creating, growing and trimming topics.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::time::Duration;
 
 use futures_executor::block_on;
 use rdkafka::admin::{AdminClient, AdminOptions, NewPartitions, NewTopic, ResourceSpecifier, TopicReplication};
 use rdkafka::client::DefaultClientContext;
+use rdkafka::metadata::MetadataPartition;
 use rdkafka::types::RDKafkaErrorCode as Code;
 use rdkafka::{Offset, TopicPartitionList};
 use resurge_core::topics::Needed;
@@ -67,10 +69,23 @@ impl Admin {
     }
 
     /// Deletes the records before these offsets, each given with its topic and partition.
+    ///
+    /// A partition that has no leader is left for its next trim.
     pub fn trim<'a>(&self, offsets: impl IntoIterator<Item = (&'a str, i32, i64)>) -> Result<(), Error> {
-        let mut list = TopicPartitionList::new();
+        let (mut list, mut described) = (TopicPartitionList::new(), BTreeMap::new());
         for (topic, partition, offset) in offsets {
-            list.add_partition_offset(topic, partition, Offset::Offset(offset))?;
+            // librdkafka looks for an unknown leader on our thread and on its own at once, without a lock.
+            let metadata = match described.entry(topic) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(place) => place.insert(self.0.inner().fetch_metadata(Some(topic), TIMEOUT)?),
+            };
+            let is_led = |it: &MetadataPartition| metadata.brokers().iter().any(|broker| broker.id() == it.leader());
+            if metadata.topics().iter().flat_map(|it| it.partitions()).any(|it| it.id() == partition && is_led(it)) {
+                list.add_partition_offset(topic, partition, Offset::Offset(offset))?;
+            }
+        }
+        if list.count() == 0 {
+            return Ok(());
         }
         Ok(block_on(self.0.delete_records(&list, &options()))?.elements().iter().try_for_each(|it| it.error())?)
     }

@@ -19,3 +19,13 @@ fn a_seed_decides_everything() {
         assert_ne!(replay(seed), replay(seed + 1));
     }
 }
+
+#[test]
+fn a_parked_record_that_the_source_has_deleted_keeps_the_due_time_in_its_map() {
+    assert!(run_all(872_402..872_403).is_ok());
+}
+
+#[test]
+fn status_names_the_calls_that_wait_to_be_named() {
+    assert!(run_all(388_999..389_000).is_ok());
+}

@@ -319,10 +319,11 @@ impl Engine {
         }
         self.release_suspects(|partition| partition.leaving.is_some());
         let earlier = self.hand_over.take();
+        let stop_flush = earlier.as_ref().filter(|it| it.is_stop).and_then(|it| it.flush_until);
         self.hand_over = Some(HandOver {
             cancel_at: earlier.as_ref().map_or(self.now + timeout, |it| it.cancel_at.min(self.now + timeout)),
-            // Nothing that comes after a stop may put its end off.
-            flush_until: earlier.as_ref().filter(|it| it.is_stop).and_then(|it| it.flush_until),
+            // Nothing that comes after a stop may put its end off, but a rebalance may not be able to wait for it.
+            flush_until: stop_flush.map(|until| until.min(self.now + timeout.max(FLUSH_TIME_MIN))),
             is_stop: self.stopping.is_some(),
             is_formality: earlier.as_ref().is_some_and(|it| it.is_stop && it.is_formality),
             releases: releases || earlier.is_some_and(|earlier| earlier.releases),

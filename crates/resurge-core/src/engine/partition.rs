@@ -155,7 +155,11 @@ impl Partition {
 
     /// Whether the inherited map covers an offset that the ledger hasn't reached.
     pub fn was_finished(&self, offset: i64) -> bool {
-        offset < self.inherited_end && self.inherited.binary_search_by_key(&offset, |hole| hole.offset).is_err()
+        offset < self.inherited_end && self.inherited_hole(offset).is_none()
+    }
+
+    pub fn inherited_hole(&self, offset: i64) -> Option<&Hole> {
+        self.inherited.get(self.inherited.binary_search_by_key(&offset, |hole| hole.offset).ok()?)
     }
 
     /// Sets the room in its map, which may have to name its retry topic.

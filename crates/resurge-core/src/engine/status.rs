@@ -221,6 +221,7 @@ impl Engine {
         let next = partition.backlog.front().map(|record| record.offset);
         let journal = partition.journal.plan.as_ref().map_or("", |plan| &plan.topic);
         let has_work = next.is_some() || !partition.ready.is_empty() || !partition.journal.dormant.is_empty();
+        let last_call = self.plan.settings.concurrency - 1;
         Some(if let Some(error) = &partition.fetch_error {
             format!("fetching at offset {} fails: {error}", partition.next_offset.unwrap_or(0))
         } else if let Some(error) = &partition.commit_error {
@@ -252,6 +253,8 @@ impl Engine {
             && self.running + self.isolation.waiting() >= self.plan.settings.concurrency
         {
             "other partitions' calls take up all of `concurrency`".to_owned()
+        } else if has_work && (self.running..self.running + self.isolation.waiting()).contains(&last_call) {
+            "after a crash, each call waits until it is named in Kafka".to_owned()
         } else if partition.journal.is_slow(self.now.minus(SLOW)) {
             format!("what it has written to {journal} is yet to be confirmed")
         } else if partition.journal.away().take(DELAYED_LISTED).any(|slot| slot.due < self.now) {

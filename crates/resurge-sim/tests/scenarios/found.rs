@@ -176,3 +176,17 @@ fn records_too_large_to_park_are_not_sent_again_at_every_trim() {
     run.pass(600_000);
     assert!(run.journal_size().0 < 20);
 }
+
+#[test]
+fn a_rebalance_cuts_short_a_stop_that_waits_for_its_writes() {
+    let mut run = Run::new(|settings| _ = settings.kafka.insert("max.poll.interval.ms".into(), "2000".into()));
+    run.world.inject(Fault::Writes(seconds(600)));
+    (0..500).for_each(|key| run.produce(FIRST, key, "invalid"));
+    run.pass(100);
+    run.world.stop_member(run.member);
+    run.pass(100);
+    assert!(run.is_running());
+    run.world.start_member(run.plan.clone(), Duration::ZERO);
+    run.pass(2000);
+    assert!(!run.is_running());
+}

@@ -20,10 +20,12 @@ impl Recorder {
     pub fn start(topic: &Topic) -> Self {
         let mut client = topic.client();
         client.set("group.id", "recorder").set("enable.auto.commit", "false").set("auto.offset.reset", "earliest");
-        client
-            .set("fetch.wait.max.ms", "50")
-            .set("fetch.error.backoff.ms", "20")
-            .set("reconnect.backoff.max.ms", "200");
+        // It must find a new leader before the members do.
+        for backoff in ["fetch.error.backoff.ms", "retry.backoff.ms", "retry.backoff.max.ms", "reconnect.backoff.ms"] {
+            client.set(backoff, "10");
+        }
+        client.set("reconnect.backoff.max.ms", "50").set("topic.metadata.refresh.interval.ms", "200");
+        client.set("fetch.wait.max.ms", "50").set("fetch.queue.backoff.ms", "10");
         let (consumer, mut list): (BaseConsumer, _) = (client.create().unwrap(), TopicPartitionList::new());
         list.add_partition_range(&topic.retry, 0, PARTITIONS - 1);
         list.set_all_offsets(Offset::Offset(0)).unwrap();
@@ -40,28 +42,15 @@ impl Recorder {
         Self { entries, thread }
     }
 
-    /// Each partition's entries.
-    pub fn stop(self, topic: &Topic) -> Vec<Vec<OwnedMessage>> {
-        let counts = || self.entries.lock().unwrap().iter().map(|entries| entries.len() as i64).collect::<Vec<_>>();
-        let next = || {
-            self.entries
-                .lock()
-                .unwrap()
-                .iter()
-                .map(|it| it.last().map_or(0, |last| last.offset() + 1))
-                .collect::<Vec<_>>()
-        };
-        let is_read = testbed::process::wait_until(PATIENCE, || next() == topic.ends(&topic.retry));
-        assert!(
-            is_read && counts() == next(),
-            "{:?} entries were read, up to {:?}, of {:?}",
-            counts(),
-            next(),
-            topic.ends(&topic.retry)
-        );
+    /// Each partition's entries, unless some were trimmed before they could be read.
+    pub fn stop(self, topic: &Topic) -> Option<Vec<Vec<OwnedMessage>>> {
+        let end = |entries: &Vec<OwnedMessage>| entries.last().map_or(0, |last| last.offset() + 1);
+        eventually("the last entries have been read", || {
+            topic.ends(&topic.retry).into_iter().eq(self.entries.lock().unwrap().iter().map(end))
+        });
         let entries = std::mem::take(&mut *self.entries.lock().unwrap());
         drop(self.entries);
         self.thread.join().unwrap();
-        entries
+        entries.iter().all(|entries| entries.len() as i64 == end(entries)).then_some(entries)
     }
 }

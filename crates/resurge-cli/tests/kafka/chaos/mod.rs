@@ -65,11 +65,13 @@ fn every_promise_holds_through_kills_freezes_restarts_and_leader_changes() {
     // Each protocol gets half of a long run.
     let protocols = if seconds == 0 { &[SHORT_SESSION][..] } else { &[SHORT_SESSION, KIP_848] };
     for protocol in protocols {
-        run(&brokers, protocol, Duration::from_secs(seconds / 2), seed);
+        let is_judged = (0..3).any(|_| run(&brokers, protocol, Duration::from_secs(seconds / 2), seed));
+        assert!(is_judged, "no run left a whole journal to judge");
     }
 }
 
-fn run(brokers: &OwnCluster, protocol: &str, duration: Duration, seed: u64) {
+/// Panics if a promise is broken, and returns whether the run could be judged.
+fn run(brokers: &OwnCluster, protocol: &str, duration: Duration, seed: u64) -> bool {
     let (topic, handler) = (Topic::on(&brokers.cluster, PARTITIONS, &[]), load::Handler::start());
     let (settings, rng) = (
         format!("concurrency = 32\n{RETRY}\n{protocol}\n'max.poll.interval.ms' = {POLL_INTERVAL_MS}"),
@@ -135,7 +137,11 @@ fn run(brokers: &OwnCluster, protocol: &str, duration: Duration, seed: u64) {
 
     let config = format!("brokers = 'b'\ngroup = '{0}'\ntopics = ['{0}']\n{1}", topic.name, chaos.settings);
     let plan = resurge::Config::parse("chaos", &config).unwrap().plan().unwrap();
-    let history = evidence::gather(&chaos, &plan, recorder.stop(&topic));
+    let Some(journals) = recorder.stop(&topic) else {
+        eprintln!("a trim overtook the recorder, so this run can't be judged");
+        return false;
+    };
+    let history = evidence::gather(&chaos, &plan, journals);
     let count = |is_counted: fn(&Event) -> bool| history.iter().filter(|(_, event)| is_counted(event)).count();
     let (records, calls) =
         (count(|it| matches!(it, Event::Produced(..))), count(|it| matches!(it, Event::CallStarted(..))));
@@ -157,6 +163,7 @@ fn run(brokers: &OwnCluster, protocol: &str, duration: Duration, seed: u64) {
         std::fs::write(&path, trace(history[0].0, history.iter().take(violation.index + 1))).unwrap();
         panic!("{violation}\nThe trace up to there is in {}", path.display());
     }
+    true
 }
 
 impl Chaos<'_> {

@@ -139,6 +139,10 @@ impl Partition {
     }
 
     fn wake(&mut self, slot: u32, memory: &mut Memory, now: Time) {
+        // The source no longer has this record, but the map may know of a later failure than the journal does.
+        let failed = self.inherited_hole(self.journal.index[slot].offset).and_then(|hole| hole.failed);
+        let due = &mut self.journal.index[slot].due;
+        *due = parking::due(failed.map(|(_, standing)| standing)).max(*due);
         self.join_lane(slot);
         if self.journal.index[slot].turn == Turn::Head {
             self.journal.index.put_on_agenda(slot);
