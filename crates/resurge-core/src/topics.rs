@@ -161,7 +161,7 @@ impl Needed {
             ))
         } else if self.outgrows(facts) {
             Flaw::Unsafe(format!(
-                "the retry topic {name} has {} partitions, and needs one for each of its source's; raise them to {partitions}",
+                "the retry topic {name} has too few partitions ({}), and needs one for each of its source's; raise them to {partitions}",
                 facts.partitions
             ))
         } else if facts.config.is_empty() {

@@ -155,8 +155,10 @@ impl Failure {
     }
 
     /// Says that the process that had the call died. The records in flight are then called one at a time.
+    ///
+    /// It is `unavailable` by default, so that a handler which dies on every record exhausts none.
     pub fn death(self) -> Self {
-        Self { is_death: true, ..self }
+        Self { is_death: true, fallback: Verdict::Unavailable, ..self }
     }
 
     /// Keeps the message out of logs and status. It still reaches dead letters and hooks.

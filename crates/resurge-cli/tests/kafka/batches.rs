@@ -95,3 +95,18 @@ fn the_librarys_batch_handler_gets_what_decodes_and_a_panic_is_pinned_on_one_rec
     assert_eq!(summaries(&letters), ["5 invalid 1", "9 invalid 1", "200 invalid 1"]);
     assert_eq!((letters[2].get("error"), handled.all().len(), topic.read(&out).len()), ("Panic".to_owned(), 297, 1));
 }
+
+#[test]
+fn over_http_answers_whose_ids_count_from_zero_decide_no_records_fate() {
+    let topic = Topic::new(1);
+    topic.produce(0..4);
+    let server = Server::start(|call| {
+        let verdict = |record: Value| if record["offset"] == 1 { "invalid" } else { "ok" };
+        let answer = |(id, record)| json!({"id": id, "verdict": verdict(record)});
+        reply(200).body(Value::from_iter(records(call).into_iter().enumerate().map(answer)))
+    });
+    let _member =
+        topic.run_with(&format!("[retry]\nattempts = 2\n{QUICK}"), &format!("url = '{}'\nbatch = 10", server.url));
+    let letters = topic.assert_no_loss(0, Vec::new);
+    assert!(letters.len() == 4 && letters.iter().all(|letter| letter.get("message").contains("has no id 0")));
+}

@@ -83,26 +83,57 @@ fn a_record_that_kills_the_child_is_dead_lettered_and_the_others_use_no_attempt(
     assert_only_record_50_is_dead_lettered(&topic, file.path(), "HandlerExited");
 }
 
+/// An HTTP service that writes down each offset, and dies instead where the Python condition `dies` holds.
+struct Service(Command, Option<Killed>);
+
+impl Service {
+    fn new(port: u16, dies: &str, file: &Path) -> Self {
+        let script = format!(
+            "import http.server as h, os, sys, time\n\
+            class Handler(h.BaseHTTPRequestHandler):\n def do_POST(self):\n  offset = self.headers['resurge-offset']\n  \
+            self.rfile.read(int(self.headers['content-length']))\n  time.sleep(0.02)\n  {dies} and os._exit(1)\n  \
+            print(offset, file=open(sys.argv[1], 'a'), flush=True)\n  self.send_response(204)\n  self.end_headers()\n\
+            h.ThreadingHTTPServer.request_queue_size = 64\n\
+            h.ThreadingHTTPServer(('127.0.0.1', {port}), Handler).serve_forever()"
+        );
+        let mut command = Command::new("python3");
+        command.args(["-c", &script]).arg(file).stderr(Stdio::null());
+        Self(command, None)
+    }
+
+    /// Starts it unless it runs, and returns whether it had to.
+    fn revive(&mut self) -> bool {
+        let is_dead = self.1.as_mut().is_none_or(|service| service.0.try_wait().unwrap().is_some());
+        if is_dead {
+            self.1 = Some(Killed(self.0.spawn().unwrap()));
+        }
+        is_dead
+    }
+}
+
 #[test]
 fn a_record_that_kills_the_http_service_is_dead_lettered_and_no_other() {
     let (topic, file) = (Topic::new(1), NamedTempFile::new().unwrap());
     topic.produce(0..100);
-    let script = "import http.server as h, os, sys, time\n\
-        class Handler(h.BaseHTTPRequestHandler):\n def do_POST(self):\n  offset = self.headers['resurge-offset']\n  \
-        self.rfile.read(int(self.headers['content-length']))\n  time.sleep(0.02)\n  offset != '50' or os._exit(1)\n  \
-        print(offset, file=open(sys.argv[1], 'a'), flush=True)\n  self.send_response(204)\n  self.end_headers()\n\
-        h.ThreadingHTTPServer.request_queue_size = 64\nh.ThreadingHTTPServer(('127.0.0.1', 19181), Handler).serve_forever()";
-    let start =
-        || Killed(Command::new("python3").args(["-c", script]).arg(file.path()).stderr(Stdio::null()).spawn().unwrap());
+    let mut service = Service::new(19181, "offset == '50'", file.path());
+    service.revive();
     let settings = format!("concurrency = 8\n[outage]\nprobe = '100ms'\n[retry]\n{QUICK}");
-    let (mut service, _member) = (start(), topic.run_with(&settings, "url = 'http://127.0.0.1:19181/'"));
-    eventually("all have ended", || {
-        if service.0.try_wait().unwrap().is_some() {
-            service = start();
-        }
-        topic.committed() == [100]
-    });
+    let _member = topic.run_with(&settings, "url = 'http://127.0.0.1:19181/'");
+    eventually("all have ended", || !service.revive() && topic.committed() == [100]);
     assert_only_record_50_is_dead_lettered(&topic, file.path(), "ConnectionReset");
+}
+
+#[test]
+fn a_bad_deploy_that_makes_the_http_service_die_on_every_record_dead_letters_nothing() {
+    let (topic, file) = (Topic::new(1), NamedTempFile::new().unwrap());
+    topic.produce(0..2);
+    let (mut service, mut starts) = (Service::new(19182, "True", file.path()), 0);
+    let _member = topic.run_with(&format!("[retry]\nattempts = 3\n{QUICK}"), "url = 'http://127.0.0.1:19182/'");
+    eventually("it has died more often than they have attempts", || {
+        starts += usize::from(service.revive());
+        starts > 10
+    });
+    assert_eq!(topic.dead_letters().len(), 0);
 }
 
 #[test]

@@ -61,6 +61,7 @@ fn a_dead_shard_and_throttling_dead_letter_nothing() {
     let member = topic.run(&server, &format!("[outage]\nprobe = '20ms'\n[retry]\nattempts = 2\n{QUICK}"));
     eventually("the other shards are done", || server.handled().len() == 700);
     assert!(member.status()["guards"][0]["concurrency"].as_u64() < Some(64));
+    member.wait_for_log("the handler throttles calls");
     mended.open();
     assert!(topic.assert_no_loss(0, || server.handled()).is_empty());
 }

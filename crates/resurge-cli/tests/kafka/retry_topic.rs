@@ -1,5 +1,8 @@
 //! The retry topic itself: creating, checking, growing, changing and losing it.
 
+use rdkafka::Message;
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
+
 use serde_json::Value;
 
 use crate::parking::waits_once;
@@ -134,4 +137,22 @@ fn a_deleted_retry_topic_is_created_again_and_its_loss_is_reported() {
     member.wait_for_log("2 parked records were deleted");
     eventually("it parks again", || topic.parked() == 1 || server.handled().contains(&(0, 2)));
     assert!(server.handled().contains(&(0, 3)) && member.get("/metrics").contains("resurge_parked_lost_total 2\n"));
+}
+
+#[test]
+fn the_loss_is_reported_though_an_earlier_owners_claim_begins_the_new_retry_topic() {
+    let topic = Topic::new(1);
+    topic.produce(["a", "a"]);
+    let server = waits_once(&[0], 3600);
+    let mut member = topic.run(&server, "");
+    eventually("they are parked", || topic.parked() == 2);
+    member.stop();
+    let claim = topic.read(&topic.retry).remove(0).headers().unwrap().clone();
+    topic.delete(&topic.retry);
+    topic.create_retry_topic(1, &[]);
+    let producer: BaseProducer = topic.client().create().unwrap();
+    producer.send(BaseRecord::<(), ()>::to(&topic.retry).headers(claim)).unwrap();
+    producer.flush(PATIENCE).unwrap();
+    assert_eq!(topic.ends(&topic.retry), [1]);
+    topic.run(&server, "").wait_for_log("2 parked records were deleted");
 }

@@ -149,7 +149,11 @@ impl Guard {
     pub fn gives_way(&self, history: &History) -> bool {
         let has_worked =
             self.proven_at > history.first_failure || self.last_success > Some(history.first_failure + STRAGGLING);
-        self.stale_probes >= STALE_PROBES_MAX && has_worked
+        self.has_no_fresh_probe() && has_worked
+    }
+
+    pub fn has_no_fresh_probe(&self) -> bool {
+        self.stale_probes >= STALE_PROBES_MAX
     }
 
     /// Books a probe that is about to start.
@@ -217,14 +221,19 @@ impl Guard {
     }
 
     /// Halves the calls after a tick of throttling, and adds half after one with a success.
-    pub fn tick(&mut self, concurrency: usize) {
-        if self.throttled * THROTTLED_ONE_IN > self.throttled + self.successes {
+    ///
+    /// Returns whether throttling has begun to limit them.
+    pub fn tick(&mut self, concurrency: usize) -> bool {
+        let was_free = self.allowed == usize::MAX;
+        let is_throttled = self.throttled * THROTTLED_ONE_IN > self.throttled + self.successes;
+        if is_throttled {
             self.allowed = (self.allowed.min(self.throttled_at) / 2).max(1);
         } else if self.successes > 0 {
             let more = self.allowed.saturating_add(self.allowed.div_ceil(2));
             self.allowed = if more < concurrency { more } else { usize::MAX };
         }
         (self.successes, self.throttled, self.throttled_at) = (0, 0, 0);
+        is_throttled && was_free
     }
 
     /// Books a dead letter, unless it would be more than `limit` of the latest records.

@@ -293,6 +293,8 @@ pub enum Notice {
     OutageEnded(Arc<str>, Duration),
     /// This topic's outage has outlasted `outage.limit`.
     OutageLapsed(Arc<str>),
+    /// This topic's calls are throttled, so fewer run at a time.
+    Throttled(Arc<str>),
     /// This record's dead letter would exceed `dead_letter.limit`, so its topic is paused.
     LimitReached(Incident),
     /// This record was in flight at a death, and is about to run alone.

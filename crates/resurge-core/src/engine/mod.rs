@@ -216,7 +216,11 @@ impl Engine {
     fn tick(&mut self) {
         let Some(is_refresh) = self.commits.tick(self.now) else { return };
         self.divide_memory();
-        self.guards.iter_mut().for_each(|guard| guard.tick(self.plan.settings.concurrency));
+        for topic in 0..self.guards.len() {
+            if self.guards[topic].tick(self.plan.settings.concurrency) {
+                self.notify(Notice::Throttled(self.plan.topics[topic].name.clone()));
+            }
+        }
         for partition in self.partitions.iter_mut() {
             partition.is_dirty |= is_refresh && partition.leaving.is_none();
             partition.resume_if_due(self.now, &self.memory, &mut self.actions);

@@ -206,7 +206,13 @@ impl Engine {
             }
             State::Open { since } => {
                 let (lasted, probe) = (Human(self.now.since(since)), Human(self.plan.settings.outage.probe));
-                format!("every call has failed for {lasted}, so this is an outage, probed every {probe}: {failure}")
+                let doubt = match guard.has_no_fresh_probe() {
+                    true => "; no other record can be tried, so if these are just bad, set `outage.limit`",
+                    false => "",
+                };
+                format!(
+                    "every call has failed for {lasted}, so this is an outage, probed every {probe}: {failure}{doubt}"
+                )
             }
             State::Checking => format!("many keys have failed, and other records are tried for an outage: {failure}"),
             _ if self.isolation.excludes_others() => "a record that may kill the handler runs alone".to_owned(),
@@ -303,7 +309,11 @@ impl Engine {
             }
             (Phase::Waiting, Some(Standing::Due(due)), _) => {
                 let parked = if is_parked { "it is parked, and " } else { "" };
-                format!("{parked}its retry is due in {}", Human(due.since(self.now)))
+                let killer = match entry.trouble.as_ref().is_some_and(|it| it.history.suspicion.has_died_alone) {
+                    true => "; it has killed the handler, and is given up only once another record has succeeded",
+                    false => "",
+                };
+                format!("{parked}its retry is due in {}{killer}", Human(due.since(self.now)))
             }
             (Phase::Held, ..) if is_over_limit => "its dead letter would exceed `dead_letter.limit`".to_owned(),
             (Phase::Held, Some(Standing::GivenUp { reason, .. }), _) => {

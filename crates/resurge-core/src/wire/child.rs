@@ -89,7 +89,7 @@ impl<T> Unanswered<T> {
 
     /// The child has ended, as `report` describes. The engine finds out which record, if any, is to blame.
     pub fn exited(&mut self, report: &str) -> Vec<(T, Failure)> {
-        self.abandon(&Failure::new("HandlerExited", report).death())
+        self.abandon(&Failure::new("HandlerExited", report).private().death())
     }
 
     /// Drops every call without a verdict, for its caller to send to the next child.
@@ -154,6 +154,6 @@ mod tests {
         calls.answer(at(1), 1);
         let failed = calls.exited("");
         assert_eq!(verdicts(&failed), [(2, Verdict::Unavailable), (3, Verdict::Unavailable)]);
-        assert!(failed.iter().all(|(_, failure)| failure.is_death));
+        assert!(failed.iter().all(|(_, failure)| failure.is_death && failure.message_is_private));
     }
 }

@@ -54,7 +54,7 @@ pub fn write_batch<'a>(deliveries: impl Iterator<Item = &'a Delivery> + Clone) -
 /// An answer goes to the record whose id it has. If none has an id and there is one for each, they go in order.
 pub fn read_batch_answers(json: &[u8], count: usize) -> Result<Vec<Result<Vec<Output>, Failure>>, Failure> {
     let objects = serde_json::from_slice::<Vec<&RawValue>>(json);
-    let objects = objects.map_err(|_| malformed("a batch's answer is empty, or an array of answers"))?;
+    let objects = objects.map_err(|_| malformed("a batch's answer must be empty, or an array of answers"))?;
     let has_id = |object: &&RawValue| serde_json::from_str::<OnlyId>(object.get()).is_ok_and(|only| only.id.is_some());
     let answers = objects.iter().map(|object| Answer::parse(object.get().as_bytes(), None));
     if objects.len() == count && !objects.iter().any(has_id) {
@@ -62,10 +62,12 @@ pub fn read_batch_answers(json: &[u8], count: usize) -> Result<Vec<Result<Vec<Ou
     }
     let mut results: Vec<_> = (0..count).map(|_| None).collect();
     for Answer { id, result } in answers {
-        match id.and_then(|id| results.get_mut(usize::try_from(id).ok()?.checked_sub(1)?)) {
+        let Some(id) = id else { continue };
+        match usize::try_from(id).ok().and_then(|id| results.get_mut(id.checked_sub(1)?)) {
             Some(place @ None) => *place = Some(result),
             Some(twice) => *twice = Some(Err(malformed("its id is answered twice"))),
-            None => {}
+            // Ids that count from 0 would give each record its neighbour's verdict.
+            None => return Err(malformed(format!("the batch has no id {id}; answer each record with its own id"))),
         }
     }
     Ok(results.into_iter().map(|result| result.unwrap_or_else(|| Err(Failure::missing_answer()))).collect())
@@ -157,7 +159,7 @@ impl Answer {
                 let cause = cause.rsplit_once(", expected").filter(|_| cause.starts_with("invalid")).map_or(
                     cause.clone(),
                     |(_, expected)| {
-                        format!("a field has the wrong type (keys and values are strings): expected{expected}")
+                        format!("a field has the wrong type (ids are numbers, and keys and values strings): expected{expected}")
                     },
                 );
                 return Self { id, result: Err(malformed(cause)) };

@@ -81,6 +81,7 @@ fn log(notice: &Notice) {
         Notice::OutageLapsed(topic) => {
             error!(%topic, "the outage has outlasted outage.limit; attempts and deadlines run again")
         }
+        Notice::Throttled(topic) => warn!(%topic, "the handler throttles calls, so fewer run at a time until it stops"),
         Notice::LimitReached(Incident { delivery, failure, .. }) => {
             error!(position = %delivery, error = %failure,
                 "dead_letter.limit is reached, so the topic is paused; mend the cause or raise the limit, and restart");

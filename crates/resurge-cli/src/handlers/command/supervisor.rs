@@ -133,7 +133,10 @@ impl Supervisor {
             End::Hung => error!("the handler has answered nothing within handler.timeout, and was killed"),
             End::Exited => {
                 let status = status.map_or_else(|error| error.to_string(), |status| status.to_string());
-                let report = format!("the handler ended ({status}); its stderr ended with: {}", tail.trim());
+                let report = match tail.trim() {
+                    "" => format!("the handler ended ({status})"),
+                    tail => format!("the handler ended ({status}); its stderr ended with: {tail}"),
+                };
                 error!("{report}");
                 self.fail(|calls| calls.exited(&report));
             }

@@ -195,6 +195,7 @@ impl Engine {
         let is_own = matches!(read, Read::Claim(nonce) if journal.claim == Claim::Sent(nonce));
         if let Some(restore) = journal.restore.as_mut().filter(|_| is_first) {
             restore.is_beheaded = is_own || !matches!(read, Read::Claim(_));
+            restore.is_untrimmed = record.offset == 0;
         }
         match read {
             Read::Claim(_) => self.take_claim(ownership, record.offset, is_own),

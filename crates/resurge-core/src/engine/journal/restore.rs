@@ -31,6 +31,9 @@ pub(super) struct Restore {
     expected: u32,
     /// Whether the journal doesn't begin as trimming leaves it: with an earlier owner's claim.
     pub is_beheaded: bool,
+    /// Whether it begins at position 0, and how many `parked` entries it has had.
+    pub is_untrimmed: bool,
+    parked_entries: usize,
 }
 
 /// For each dormant slot that the commit doesn't cover: the timestamp that tells its record, and its failures.
@@ -89,6 +92,7 @@ impl Engine {
         let attempts = parked.failed.map_or(0, |(history, _)| history.attempts);
         slot.describe(memory::cost(&record.payload) + parked.failed.map_or(0, |_| Trouble::COST_MIN), attempts);
         let slot = index.insert(slot);
+        restore.parked_entries += 1;
         restore.by_position.insert_unique(hash(record.offset), slot, |&slot| hash(index[slot].position));
         generations.count(record.offset);
 
@@ -105,7 +109,7 @@ impl Engine {
     pub(super) fn end_restore(&mut self, ownership: Ownership) {
         let partition = self.partitions.expect(ownership);
         let Some(restore) = partition.journal.restore.take() else { return };
-        let Restore { by_position, former, start, expected, is_beheaded } = *restore;
+        let Restore { by_position, former, start, expected, is_beheaded, is_untrimmed, parked_entries } = *restore;
         drop(by_position);
         let index = &partition.journal.index;
         let mut slots: Vec<_> = index.slots.keys().map(|slot| slot as u32).collect();
@@ -120,7 +124,9 @@ impl Engine {
                 partition.journal.dormant.push_back(slot);
             }
         }
-        if is_beheaded && missing > 0 {
+        // An earlier owner's claim may be the first record of a recreated topic too.
+        let is_recreated = is_untrimmed && parked_entries < expected as usize;
+        if (is_beheaded || is_recreated) && missing > 0 {
             self.counters.parked_lost += missing as u64;
             let notice = Notice::ParkedLost(partition.source.clone(), missing);
             self.notify(notice);
