@@ -9,7 +9,8 @@ use crate::time::Time;
 use crate::verdict::{Failure, Outcome, Verdict};
 
 enum Turn {
-    Call(Call),
+    /// This record is to be called, and whether others may join it in a batch.
+    Call(CallId, bool),
     /// A record was dealt with without a call, and the partition may have more.
     Again,
     /// The partition has nothing to start.
@@ -38,7 +39,13 @@ impl Engine {
                 break;
             };
             match self.take_turn(ownership) {
-                Turn::Call(call) => {
+                Turn::Call(id, false) => {
+                    self.runnable.push_back(ownership);
+                    return Some(self.start(id));
+                }
+                Turn::Call(id, true) => {
+                    let mut call = self.start(id);
+                    self.fill_batch(&mut call);
                     self.runnable.push_back(ownership);
                     return Some(call);
                 }
@@ -102,14 +109,10 @@ impl Engine {
             self.isolate(id);
             return Turn::Again;
         }
-        let mut call = self.start(id);
-        if self.plan.topics[topic].batch > 1 && !is_probe {
-            self.fill_batch(&mut call);
-        }
-        Turn::Call(call)
+        Turn::Call(id, self.plan.topics[topic].batch > 1 && !is_probe)
     }
 
-    #[inline]
+    #[inline(always)]
     fn start(&mut self, id: CallId) -> Call {
         let partition = self.partitions.expect(id.ownership);
         let topic = partition.id.topic;
@@ -155,15 +158,19 @@ impl Engine {
         let is_lost = partition.leaving == Some(Leaving::Lost);
         let is_named = matches!(partition.ledger[id.entry].standing(), Some(Standing::Named { .. }));
         let was_alone = is_named && self.end_isolated(id);
-        match rest {
+        match (rest, outcome) {
             _ if is_lost => {}
-            None => self.end_call(id, outcome, was_alone),
-            Some(rest) => self.end_batch(id, &rest, outcome),
+            // The usual case is kept apart, since `end_call` is too large to be inlined.
+            (None, Outcome::Handled(outputs)) if outputs.is_empty() => {
+                self.succeed(id);
+                self.finish_handled(id);
+            }
+            (None, outcome) => self.end_call(id, outcome, was_alone),
+            (Some(rest), outcome) => self.end_batch(id, &rest, outcome),
         }
     }
 
     /// Acts on how one record's call went.
-    #[inline]
     pub(super) fn end_call(&mut self, id: CallId, outcome: Outcome, was_alone: bool) {
         match outcome.checked() {
             Outcome::Handled(outputs) => {

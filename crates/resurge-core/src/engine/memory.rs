@@ -73,7 +73,9 @@ impl Memory {
     /// Whether a partition whose parked records take `own` may hold `cost` more, within some eighths of its room.
     pub fn may_load(&self, own: usize, cost: usize, eighths: usize) -> bool {
         let limit = self.record_limit / 4 * 3;
-        own + cost <= limit / self.sharers.max(1) * eighths / 8 && self.loaded + cost <= limit
+        let (room, total) = (limit / 8 * eighths, self.loaded + cost);
+        // Partitions are fetched in bursts, so one may borrow what the others don't use.
+        total <= room / 4 * 3 || (own + cost <= room / self.sharers.max(1) && total <= limit)
     }
 
     /// How much one run of journal entries may take, when others that take `others` are on their way.

@@ -17,6 +17,7 @@ use tokio::time::{Instant, Sleep};
 
 use super::Bell;
 use super::workers::lock;
+use crate::classify::Raised;
 use crate::handler::{BatchFuture, BatchResult, CallFuture, CallResult, Kind};
 use crate::{Failure, Handler, Policy, Verdict};
 
@@ -35,15 +36,15 @@ pub(super) struct Common {
 }
 
 impl Common {
-    #[inline]
+    #[inline(always)]
     fn outcome(&self, result: CallResult) -> Outcome {
-        match result {
-            Ok(outputs) => Outcome::Handled(outputs),
-            // Rules and `Display` are the user's code too.
-            Err(raised) => {
-                catch_unwind(AssertUnwindSafe(|| self.policy.classify(&raised))).unwrap_or_else(panicked).into()
-            }
-        }
+        result.map_or_else(|raised| self.failed(raised), Outcome::Handled)
+    }
+
+    #[cold]
+    fn failed(&self, raised: Raised) -> Outcome {
+        // Rules and `Display` are the user's code too.
+        catch_unwind(AssertUnwindSafe(|| self.policy.classify(&raised))).unwrap_or_else(panicked).into()
     }
 
     fn batch_outcome(&self, BatchResult { undecoded, answers }: BatchResult, size: u32) -> Outcome {
