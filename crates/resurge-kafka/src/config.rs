@@ -82,7 +82,7 @@ impl Config {
 
     /// The properties of a reader of the retry topics.
     pub fn reader(&self, reading: Reading) -> ClientConfig {
-        let mut config = self.fetching(self.memory() / 64);
+        let mut config = self.fetching(self.memory() / 32);
         // Every run of entries waits to be read back, so the user's tuning for the source doesn't apply.
         config.set("fetch.min.bytes", "1").set("fetch.queue.backoff.ms", "1").set("fetch.error.backoff.ms", "100");
         config.set("fetch.wait.max.ms", if reading == Reading::Tail { "100" } else { "2" });

@@ -60,8 +60,7 @@ impl Memory {
 
     pub fn divide_among(&mut self, partitions: usize, slots: usize) {
         self.slots = slots * SLOT_COST;
-        // The clients' queues don't shrink as the index grows, so the records make up for that too.
-        self.record_limit = (self.budget - self.slots.min(self.budget / 2) / 4 * 5) / 3;
+        self.record_limit = (self.budget - self.slots.min(self.budget / 2)) / 3;
         self.share = self.record_limit / 2 / partitions.max(PARTITIONS_MIN);
     }
 
@@ -73,9 +72,12 @@ impl Memory {
     /// Whether a partition whose parked records take `own` may hold `cost` more, within some eighths of its room.
     pub fn may_load(&self, own: usize, cost: usize, eighths: usize) -> bool {
         let limit = self.record_limit / 4 * 3;
-        let (room, total) = (limit / 8 * eighths, self.loaded + cost);
-        // Partitions are fetched in bursts, so one may borrow what the others don't use.
-        total <= room / 4 * 3 || (own + cost <= room / self.sharers.max(1) && total <= limit)
+        own + cost <= limit / self.sharers.max(1) * eighths / 8 && self.loaded + cost <= limit
+    }
+
+    /// Whether it may keep what it has. Partitions are fetched in bursts, so one may use room that the others don't.
+    pub fn may_keep(&self, own: usize, eighths: usize) -> bool {
+        self.loaded <= self.record_limit / 16 * eighths || self.may_load(own, 0, eighths)
     }
 
     /// How much one run of journal entries may take, when others that take `others` are on their way.

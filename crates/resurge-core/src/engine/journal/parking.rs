@@ -192,7 +192,7 @@ impl Partition {
             Turn::Head => 1,
             _ => 5,
         };
-        if memory.may_load(self.journal.loaded, 0, eighths) {
+        if memory.may_keep(self.journal.loaded, eighths) {
             return false;
         }
         self.remove(entry, memory);
