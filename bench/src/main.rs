@@ -70,6 +70,8 @@ impl Drop for Broker {
 }
 
 fn main() -> Result<()> {
+    // As the binary does.
+    mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, 25);
     let Arguments { workloads, json, rounds, shape, part } = Arguments::parse();
     match part {
         Some(Part::Library(job)) => return library::run(&job)?.print(),

@@ -56,6 +56,8 @@ enum LogFormat {
 }
 
 fn main() -> ExitCode {
+    // By default it keeps freed pages for seconds, which takes a fifth of `memory` while a million records are parked.
+    mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, 25);
     let Arguments { command, file, log_format, log_level } = Arguments::parse();
     // The demo tells its own story on stdout.
     let default_level = if matches!(command, Command::Demo) { LevelFilter::OFF } else { LevelFilter::INFO };

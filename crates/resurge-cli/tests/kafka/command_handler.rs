@@ -55,11 +55,15 @@ fn a_child_that_hangs_is_replaced_and_only_that_record_pays() {
 fn a_child_that_never_works_is_restarted_with_backoff_and_dead_letters_nothing() {
     let topic = Topic::new(1);
     topic.produce(0..3);
-    let member =
-        topic.run_with(&format!("[retry]\nattempts = 2\n{QUICK}"), "command = ['sh', '-c', 'read line; exit 3']");
+    let member = topic.run_with(
+        &format!("[retry]\nattempts = 2\n{QUICK}"),
+        "command = ['sh', '-c', 'read line; echo $((6 * 7))nd >&2; exit 3']",
+    );
     member.wait_for_log("restarting the handler after=1.6s");
     assert_eq!((topic.committed(), topic.dead_letters().len()), (vec![0], 0));
-    assert!(member.get("/status").contains("exit status: 3"));
+    member.wait_for_log("(exit status: 3); its stderr ended with: 42nd");
+    let status = member.get("/status");
+    assert!(status.contains("HandlerExited") && !status.contains("42nd"), "{status}");
 }
 
 #[test]
