@@ -308,7 +308,11 @@ impl Kafka for Real {
         let Some(commits) = commits else {
             return self.topic.produce_with(&[], (0..count).map(|_| (0, String::new(), Vec::new())));
         };
-        let end = self.topic.ends(&self.topic.name)[0];
+        let mut end = -1;
+        eventually("the partition has a leader", || {
+            end = self.topic.ends(&self.topic.name)[0];
+            end >= 0
+        });
         let producer: BaseProducer = self.topic.client().set("transactional.id", &self.topic.name).create().unwrap();
         producer.init_transactions(PATIENCE).and_then(|()| producer.begin_transaction()).unwrap();
         (0..count).for_each(|_| producer.send(BaseRecord::<(), ()>::to(&self.topic.name).partition(0)).unwrap());

@@ -47,7 +47,8 @@ fn memory_levels_off_within_the_budget_and_one_stuck_partition_holds_up_no_other
     eventually("fetching has stopped", || {
         sleep_ms(1500);
         let now = member.status()["memory_bytes"].as_u64().unwrap();
-        std::mem::replace(&mut before, now) == now
+        // Each probe moves it a little.
+        std::mem::replace(&mut before, now).abs_diff(now) < budget / 100
     });
     assert_within_budget();
 

@@ -1,9 +1,9 @@
 //! The memory budget, and each partition's part in it.
 //!
-//! The index of parked records comes off the top, and takes half at most. Of the rest, a third is for fetched records,
-//! a quarter for the payloads of parked ones and a twelfth for writes and failures; the Kafka clients and the allocator
-//! were measured to need what is left. Half of the records' part goes to whoever comes first and half is divided
-//! evenly, so that a stuck partition can't starve the others.
+//! The index of parked records comes off the top, and takes half at most. Of the rest, a third is for fetched records
+//! and the payloads of parked ones, and a twelfth for writes and failures; the Kafka clients and the allocator were
+//! measured to need what is left. Half of the records' part goes to whoever comes first and half is divided evenly, so
+//! that a stuck partition can't starve the others.
 
 use crate::record::Payload;
 
@@ -85,6 +85,11 @@ impl Memory {
         (self.record_limit / 8).saturating_sub(others).max(self.share / 4)
     }
 
+    /// Whether runs that take this much leave no room for another. The Kafka clients hold each about three times.
+    pub fn runs_are_full(&self, runs: usize) -> bool {
+        runs > self.record_limit / 6
+    }
+
     /// Whether a partition whose records cost `held` is close to being paused.
     pub fn is_short(&self, held: usize) -> bool {
         self.records > self.record_limit / 4 && held > self.share / 2
@@ -98,10 +103,11 @@ impl Memory {
     /// Whether a partition whose records cost `held` may take one more that costs `cost`.
     #[inline]
     pub fn has_room(&self, held: usize, cost: usize) -> bool {
-        let total = self.records + cost + self.loaded.saturating_sub(self.record_limit / 2);
+        let (records, limit) = (self.records + cost, self.record_limit);
+        let is_spare = records + self.loaded.saturating_sub(limit / 4) <= limit / 2;
         let is_own_share = held == 0 || held + cost <= self.share;
         // A record larger than the whole budget is still handled, alone.
-        total <= self.record_limit / 2 || (is_own_share && total <= self.record_limit) || self.records == 0
+        is_spare || (is_own_share && records + self.loaded <= limit) || self.records == 0
     }
 
     /// Whether a paused partition has drained enough to be worth a new fetch, as pausing drops prefetched data.

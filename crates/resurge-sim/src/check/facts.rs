@@ -201,7 +201,11 @@ impl<'a> Facts<'a> {
                     self.partitions.iter().any(|(other, it)| other.topic == id.topic && it.commit.is_some());
                 self.partition(id).is_new = has_begun;
             }
-            Event::Assigned(_, id) => {
+            Event::Assigned(member, id) => {
+                if self.guards.get(&(member, id.topic)).is_some_and(|guard| guard.is_open) {
+                    let own = self.records.iter_mut().filter(|(position, _)| position.partition == id);
+                    own.for_each(|(_, record)| record.is_recounted |= record.call.is_some());
+                }
                 let partition = self.partition(id);
                 partition.assignments += 1;
                 partition.inherited.clone_from(&partition.commit);

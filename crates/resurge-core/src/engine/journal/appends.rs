@@ -18,6 +18,12 @@ use crate::time::Time;
 /// Runs that nothing waits for are this far apart, which makes them longer and spares the brokers.
 const PACE: Duration = Duration::from_millis(50);
 
+/// A run that waits for room looks again this often.
+const ROOM_PACE: Duration = Duration::from_millis(5);
+
+/// A run that has been on its way for this long no longer keeps other partitions waiting.
+const STALL: Duration = Duration::from_secs(1);
+
 /// A `done` lists this many records at most, which keeps it under the size of a dead letter's headers.
 const DONE_LENGTH_MAX: usize = 256;
 
@@ -40,6 +46,8 @@ pub(super) struct Outbox {
     /// When a run or a claim was last sent.
     pub sent_at: Time,
     has_timer: bool,
+    /// When it next looks whether other partitions' runs have left it room.
+    asks_at: Time,
 }
 
 enum Sent {
@@ -212,6 +220,18 @@ impl Engine {
         if self.now < outbox.sent_at + PACE && !is_awaited {
             if !std::mem::replace(&mut outbox.has_timer, true) {
                 self.timers.push(Reverse((outbox.sent_at + PACE, Timer::Append(ownership))));
+            }
+            return;
+        }
+        let may_wait = !outbox.is_behind() && partition.leaving.is_none() && !self.isolation.is_active();
+        let outboxes = self.partitions.iter().map(|partition| &partition.journal.outbox);
+        let moving = outboxes.filter(|outbox| self.now < outbox.sent_at + STALL).map(|outbox| outbox.sent_cost);
+        let is_crowded = self.memory.runs_are_full(moving.sum());
+        if may_wait && is_crowded {
+            let outbox = &mut self.partitions.expect(ownership).journal.outbox;
+            if outbox.asks_at <= self.now {
+                outbox.asks_at = self.now + ROOM_PACE;
+                self.timers.push(Reverse((outbox.asks_at, Timer::Append(ownership))));
             }
             return;
         }
