@@ -53,6 +53,9 @@ fn memory_levels_off_within_the_budget_and_one_stuck_partition_holds_up_no_other
     assert_within_budget();
 
     most_mended.open();
+    for tenths in 1..10 {
+        eventually("it drains", || handled.lock().unwrap().len() >= 10 * tenths * each);
+    }
     eventually("the rest has drained", || topic.committed()[1..] == [each as i64; 99]);
     assert_within_budget();
 
