@@ -92,7 +92,7 @@ impl Memory {
 
     /// Whether a partition whose records cost `held` is close to being paused.
     pub fn is_short(&self, held: usize) -> bool {
-        self.records > self.record_limit / 4 && held > self.share / 2
+        self.is_well_stocked() && held > self.share / 2
     }
 
     /// Whether enough has been fetched that more would soon pause a partition.

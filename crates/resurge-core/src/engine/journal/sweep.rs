@@ -11,7 +11,7 @@ use super::index::{NONE, Slot, Turn};
 use crate::engine::entry::{Entry, Phase, Trouble};
 use crate::engine::memory::Memory;
 use crate::engine::partition::Partition;
-use crate::engine::{Action, CallId, Engine, Ownership, PartitionId, Reading, Timer};
+use crate::engine::{Action, CallId, Engine, Ownership, Reading, Timer};
 use crate::journal;
 use crate::record::{Fetched, Source};
 use crate::time::Time;
@@ -134,12 +134,6 @@ impl Engine {
             journal.sweep.next = Some(first.position);
             self.actions.push_back(Action::Read(Reading::Sweep, *id, Some(first.position)));
         }
-    }
-
-    /// The position in this partition's journal below which a sweep needs no record.
-    pub fn sweeps_for(&self, id: PartitionId) -> Option<i64> {
-        let journal = &self.partitions.slots[self.partitions.by_id.get(&id)?.slot as usize].journal;
-        Some(journal.index[*journal.sweep.wanted.front()?].position)
     }
 
     pub(super) fn end_sweep(&mut self, ownership: Ownership, end: i64) {
