@@ -1,5 +1,7 @@
 //! `cargo xtask bench`: resurge and its peers in turn, against one real broker. `docs/benchmarks.md` has the method.
 
+#[path = "../../crates/resurge-cli/src/allocator.rs"]
+mod allocator;
 mod bare;
 mod binary;
 mod data;
@@ -20,10 +22,6 @@ use data::Shape;
 use run::Job;
 use workloads::Workload;
 
-/// The binary's allocator, for the library's runs and the bare loops alike.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 const PORT: u16 = 19192;
 
 /// Run the benchmarks beside their peers
@@ -38,6 +36,9 @@ struct Arguments {
     /// How many rounds to take the median of
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
+    /// Leave out the peers and the limits
+    #[arg(long)]
+    alone: bool,
     #[command(flatten)]
     shape: Shape,
     #[command(subcommand)]
@@ -70,9 +71,8 @@ impl Drop for Broker {
 }
 
 fn main() -> Result<()> {
-    // As the binary does.
-    mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, 25);
-    let Arguments { workloads, json, rounds, shape, part } = Arguments::parse();
+    allocator::tune();
+    let Arguments { workloads, json, rounds, alone, shape, part } = Arguments::parse();
     match part {
         Some(Part::Library(job)) => return library::run(&job)?.print(),
         Some(Part::Bare(job)) => return bare::run(&job)?.print(),
@@ -86,7 +86,8 @@ fn main() -> Result<()> {
     let broker = Broker(Cluster::start(&testbed::work_dir().join("bench"), &options)?);
     let all = <Workload as clap::ValueEnum>::value_variants();
     for workload in if workloads.is_empty() { all } else { &workloads } {
-        for case in workload.cases(&shape) {
+        for mut case in workload.cases(&shape) {
+            case.targets.retain(|_| !alone);
             case.measure(&broker.0.brokers(), &shape, rounds)?.print(json);
         }
     }

@@ -80,7 +80,7 @@ pub struct Case {
     size: usize,
     concurrency: usize,
     records: u64,
-    targets: Vec<Target>,
+    pub targets: Vec<Target>,
 }
 
 impl Workload {

@@ -1,6 +1,7 @@
 //! The `resurge` binary. It uses only the library's public API.
 
 mod admin;
+mod allocator;
 mod commands;
 mod handlers;
 mod metrics;
@@ -14,10 +15,6 @@ use resurge::ConfigError;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
-
-/// It serves librdkafka's allocations too, which is where it gains most.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Failure handling for Kafka consumers: classify, retry, back off and dead-letter, in key order
 #[derive(Parser)]
@@ -56,8 +53,7 @@ enum LogFormat {
 }
 
 fn main() -> ExitCode {
-    // By default it keeps freed pages for seconds, which takes a fifth of `memory` while a million records are parked.
-    mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, 25);
+    allocator::tune();
     let Arguments { command, file, log_format, log_level } = Arguments::parse();
     // The demo tells its own story on stdout.
     let default_level = if matches!(command, Command::Demo) { LevelFilter::OFF } else { LevelFilter::INFO };

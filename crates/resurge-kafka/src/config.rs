@@ -127,6 +127,8 @@ impl Config {
             ("linger.ms", "1"),
             // The broker judges a record's size after compression, and librdkafka before.
             ("message.max.bytes", "1000000000"),
+            // Each request allocates this much for every record that is queued for its partition, sent with it or not.
+            ("message.copy.max.bytes", "256"),
             // The engine sends a failed write again, and wants the broker's error rather than a timeout.
             ("retries", "2"),
             ("delivery.timeout.ms", "30000"),
@@ -144,6 +146,7 @@ impl Config {
         if purpose == Purpose::Journals {
             config.remove("queue.buffering.max.ms").set("linger.ms", "1");
             config.set("batch.size", batch_bytes.min(JOURNAL_BATCH_BYTES).to_string());
+            config.set("batch.num.messages", (JOURNAL_BATCH_BYTES / 128).to_string());
         }
         // The broker would create a retry or dead-letter topic with its default retention.
         if purpose != Purpose::Outputs || !self.settings.create_topics {

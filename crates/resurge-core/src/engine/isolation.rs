@@ -49,6 +49,11 @@ impl Isolation {
     pub fn waiting(&self) -> usize {
         self.named.len()
     }
+
+    /// Whether one of those is this partition's.
+    pub fn holds(&self, ownership: Ownership) -> bool {
+        self.named.iter().any(|(id, _)| id.ownership == ownership)
+    }
 }
 
 impl Partition {

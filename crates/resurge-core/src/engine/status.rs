@@ -259,7 +259,9 @@ impl Engine {
             && self.running + self.isolation.waiting() >= self.plan.settings.concurrency
         {
             "other partitions' calls take up all of `concurrency`".to_owned()
-        } else if has_work && (self.running..self.running + self.isolation.waiting()).contains(&last_call) {
+        } else if self.isolation.holds(partition.ownership)
+            || (has_work && (self.running..self.running + self.isolation.waiting()).contains(&last_call))
+        {
             "after a crash, each call waits until it is named in Kafka".to_owned()
         } else if partition.journal.is_slow(self.now.minus(SLOW)) {
             format!("what it has written to {journal} is yet to be confirmed")

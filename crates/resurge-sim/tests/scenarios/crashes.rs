@@ -53,3 +53,19 @@ fn kills_from_outside_blame_no_record_and_one_slows_nothing() {
     run.assert_promises_hold_once_settled();
     assert_eq!(run.dead_letters(), []);
 }
+
+#[test]
+fn status_says_so_while_a_call_waits_to_be_named() {
+    let mut run = Run::new(|_| {});
+    for _ in 0..2 {
+        run.world.inject(Fault::Crash(run.member, 0));
+        run.start();
+        run.pass(3500);
+    }
+    run.produce(FIRST, "a", "ok");
+    run.pass(0);
+    assert_eq!(run.calls(), []);
+    assert!(run.problem(0).contains("named in Kafka"));
+    assert_eq!(run.problem(1), "");
+    run.assert_promises_hold_once_settled();
+}
