@@ -30,8 +30,11 @@ enum Task {
         /// The first of them
         #[arg(long, default_value_t = 0)]
         first: u64,
+        /// Run them with transactions
+        #[arg(long)]
+        exactly_once: bool,
         /// Print this one seed's whole trace instead
-        #[arg(long, conflicts_with_all = ["seeds", "first"])]
+        #[arg(long, conflicts_with_all = ["seeds", "first", "exactly_once"])]
         seed: Option<u64>,
     },
     /// Run real processes on a three-node Kafka through kills, freezes and restarts, and check every promise
@@ -69,12 +72,15 @@ enum Kafka {
 /// Clear of 9092, and below the range that the system gives to clients.
 const TEST_PORT: u16 = 19092;
 
+/// The simulator's `seeded::EXACTLY_ONCE`, which this would take long to build for.
+const EXACTLY_ONCE: u64 = 1_000_000_000_000;
+
 fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Kafka(task) => kafka(task),
         Task::Test { keep, arguments } => test(keep, &arguments),
         Task::Sim { seed: Some(seed), .. } => sim(&[seed]),
-        Task::Sim { first, seeds, .. } => sim(&[first, seeds]),
+        Task::Sim { first, seeds, exactly_once, .. } => sim(&[first + u64::from(exactly_once) * EXACTLY_ONCE, seeds]),
         Task::Chaos { seconds, seed } => chaos(seconds, seed),
         Task::Bench { arguments } => bench(&arguments),
     };

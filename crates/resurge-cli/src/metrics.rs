@@ -46,6 +46,13 @@ const METRICS: &[Metric] = &[
     metric("resurge_write_failures", Counter, "Writes that failed, each sent again.", |status| {
         one(status.write_failures)
     }),
+    metric("resurge_transactions", Counter, "Transactions that were committed.", |status| one(status.transactions)),
+    metric(
+        "resurge_transaction_errors",
+        Counter,
+        "Errors of transactions that were recovered from, by kind.",
+        |status| by("kind", &status.transaction_errors),
+    ),
     metric("resurge_memory_bytes", Gauge, "Memory taken by records and writes.", |status| {
         one(status.memory_bytes as u64)
     }),

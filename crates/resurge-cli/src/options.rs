@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::Args;
 use resurge::settings::units::{parse_duration, parse_size};
-use resurge::{Config, ConfigError, Ordering, Secret, Settings, Start};
+use resurge::{Config, ConfigError, Guarantee, Ordering, Secret, Settings, Start};
 use serde::de::{DeserializeOwned, IntoDeserializer, value};
 
 #[derive(Args)]
@@ -53,6 +53,9 @@ pub struct Overrides {
     /// The most calls at a time
     #[arg(long, env = "RESURGE_CONCURRENCY", value_name = "N")]
     concurrency: Option<usize>,
+    /// The delivery guarantee: at-least-once or exactly-once
+    #[arg(long, env = "RESURGE_GUARANTEE", value_parser = choice::<Guarantee>)]
+    guarantee: Option<Guarantee>,
     /// Which records are handled one after another: key, partition or none
     #[arg(long, env = "RESURGE_ORDERING", value_parser = choice::<Ordering>)]
     ordering: Option<Ordering>,
@@ -104,6 +107,7 @@ impl Overrides {
             });
         }
         set(c, "concurrency", "concurrency", self.concurrency, |settings, calls| settings.concurrency = calls);
+        set(c, "guarantee", "guarantee", self.guarantee, |settings, guarantee| settings.guarantee = guarantee);
         set(c, "ordering", "ordering", self.ordering, |settings, ordering| settings.ordering = ordering);
         set(c, "start", "start", self.start, |settings, start| settings.start = start);
         set(c, "memory", "memory", self.memory, |settings, bytes| settings.memory = bytes);

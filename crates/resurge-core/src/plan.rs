@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::policy::{Ladder, Policy, ResolvedRule};
 use crate::record::is_topic_name;
 use crate::secrets::Secrets;
-use crate::settings::{self, GiveUp, Handler, Layout, Ordering, Problem, Rate, Retry, Rule, Settings};
+use crate::settings::{self, GiveUp, Guarantee, Handler, Layout, Ordering, Problem, Rate, Retry, Rule, Settings};
 use crate::time::Human;
 
 /// The progress map has room for waits up to this long, and for these counts.
@@ -43,6 +43,24 @@ pub struct Plan {
     pub max_parked: usize,
     /// How often a journal is looked at for trimming.
     pub trim_interval: Duration,
+    /// `None` under at-least-once.
+    pub transactions: Option<TransactionPlan>,
+}
+
+/// How exactly-once is carried out.
+#[derive(Clone, Debug)]
+pub struct TransactionPlan {
+    /// The transactional id, in which each process replaces [`TransactionPlan::RANDOM`].
+    pub id: String,
+    /// How often a transaction is committed.
+    pub interval: Duration,
+    /// How long the brokers let one stay open.
+    pub timeout: Duration,
+}
+
+impl TransactionPlan {
+    /// What makes a transactional id one process's own.
+    pub const RANDOM: &str = "{random}";
 }
 
 /// A topic's journal.
@@ -98,6 +116,7 @@ impl Plan {
             secrets: Secrets::of(&settings),
             max_parked: settings.retry.max_parked.unwrap_or(1_000_000),
             trim_interval: Duration::from_secs(10),
+            transactions: plan_transactions(&settings)?,
             settings,
             topics,
             rates,
@@ -136,6 +155,39 @@ fn check_top_level(settings: &Settings) -> Result<(), Problem> {
     check_wait(&["outage"], "probe", Some(probe))?;
     check_wait(&["outage"], "limit", settings.outage.limit)?;
     check_wait(&[], "shutdown_timeout", Some(settings.shutdown_timeout))
+}
+
+fn plan_transactions(settings: &Settings) -> Result<Option<TransactionPlan>, Problem> {
+    let Settings { guarantee, transactional_id, commit_interval, group, kafka, .. } = settings;
+    if *guarantee != Guarantee::ExactlyOnce {
+        let (message, help) = ("it is for transactions", r#"write guarantee = "exactly-once", or remove it"#);
+        require(transactional_id.is_none(), &[], "transactional_id", message, help)?;
+        return require(commit_interval.is_none(), &[], "commit_interval", message, help).map(|()| None);
+    }
+    let is_isolated = kafka.get("isolation.level").is_none_or(|it| it.expose().eq_ignore_ascii_case("read_committed"));
+    let message = "a new owner would not wait for its predecessor's transaction, and would repeat its outputs";
+    require(is_isolated, &["kafka"], "isolation.level", message, "remove it")?;
+
+    let id = transactional_id.as_deref().unwrap_or("{group}-{random}").replace("{group}", group);
+    let is_usable = !id.trim().is_empty() && id.len() <= 1000 && !id.contains(char::is_control);
+    let help = r#"write up to 1,000 printable characters, such as "{group}-{random}""#;
+    require(is_usable, &[], "transactional_id", "this is not a transactional id", help)?;
+
+    let key = "transaction.timeout.ms";
+    let millis = kafka.get(key).map_or(Some(10_000), |millis| millis.expose().parse().ok());
+    require(millis >= Some(1000), &["kafka"], key, "out of range", "write 1000 or more milliseconds")?;
+    let timeout = Duration::from_millis(millis.unwrap_or_default());
+    let interval = commit_interval.unwrap_or(Duration::from_millis(100));
+    let message =
+        format!("the brokers abort a transaction after {}, and its commit needs half of that", Human(timeout));
+    require(
+        interval <= timeout / 2,
+        &[],
+        "commit_interval",
+        &message,
+        "lower it, or raise transaction.timeout.ms under [kafka]",
+    )?;
+    Ok(Some(TransactionPlan { id, interval, timeout }))
 }
 
 fn check_wait(table: &[&str], key: &str, wait: Option<Duration>) -> Result<(), Problem> {

@@ -29,6 +29,12 @@ impl Admin {
         Ok(Self(config.admin().create()?))
     }
 
+    /// Asks about these topics as a producer does, so that brokers which create topics when asked do that.
+    pub fn mention<'a>(config: &Config, topics: impl IntoIterator<Item = &'a str>) -> Result<(), Error> {
+        let admin = Self(config.admin().set("allow.auto.create.topics", "true").create()?);
+        topics.into_iter().try_for_each(|topic| admin.connect(topic))
+    }
+
     /// An admin request alone would sit for a second before the client connects.
     fn connect(&self, topic: &str) -> Result<(), Error> {
         Ok(self.0.inner().fetch_metadata(Some(topic), TIMEOUT).map(drop)?)

@@ -1,5 +1,8 @@
 //! The librdkafka properties of each client: our defaults, then the user's, then those that the promises rest on.
 
+use std::ffi::CStr;
+use std::time::Duration;
+
 use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
 use resurge_core::engine::Reading;
@@ -16,6 +19,13 @@ pub enum Purpose {
     Outputs,
     /// Journal entries.
     Journals,
+}
+
+impl Purpose {
+    /// A record may have fitted its source only by being compressed. A journal is read often, and lz4 is quick.
+    pub(crate) fn codec(self) -> Option<&'static CStr> {
+        [Some(c"zstd"), None, Some(c"lz4")][self as usize]
+    }
 }
 
 /// A sweep reads whole batches, so this much for a single record.
@@ -92,7 +102,7 @@ impl Config {
             .remove("group.protocol")
             .remove("group.remote.assignor")
             .remove("group.instance.id");
-        config.remove("max.poll.interval.ms");
+        config.remove("max.poll.interval.ms").set("isolation.level", "read_committed");
         if reading == Reading::Sweep {
             config
                 .remove("fetch.message.max.bytes")
@@ -138,10 +148,9 @@ impl Config {
             ("queue.buffering.max.kbytes", "2147483647"),
         ]);
         config.set("enable.idempotence", "true");
-        if purpose != Purpose::Outputs {
-            // A record may have fitted its source only by being compressed. A journal is read often, and lz4 is quick.
-            let codec = if purpose == Purpose::Journals { "lz4" } else { "zstd" };
-            config.remove("compression.codec").set("compression.type", codec).set("message.max.bytes", "1000000000");
+        if let Some(codec) = purpose.codec() {
+            config.remove("compression.codec").set("compression.type", codec.to_string_lossy());
+            config.set("message.max.bytes", "1000000000");
         }
         if purpose == Purpose::Journals {
             config.remove("queue.buffering.max.ms").set("linger.ms", "1");
@@ -152,6 +161,33 @@ impl Config {
         if purpose != Purpose::Outputs || !self.settings.create_topics {
             config.set("allow.auto.create.topics", "false");
         }
+        config
+    }
+
+    /// The properties of the one producer that writes everything under exactly-once.
+    pub fn transactional_producer(&self, id: &str, timeout: Duration, batch_bytes: u64) -> ClientConfig {
+        let mut config = self.producer(Purpose::Outputs, batch_bytes);
+        let defaults = [
+            // A write must fail, and its transaction be aborted, before the brokers fence the producer for it.
+            (&["delivery.timeout.ms", "message.timeout.ms"][..], (timeout / 2).as_millis()),
+            // The coordinator refuses a transaction until it has completed the last, which takes a few milliseconds.
+            (&["retry.backoff.ms"], 5),
+            (&["retries", "message.send.max.retries"], 6),
+        ];
+        for (names, value) in defaults {
+            names
+                .iter()
+                .filter(|name| !self.settings.kafka.contains_key(**name))
+                .for_each(|name| _ = config.remove(name));
+            if names.iter().all(|name| config.get(name).is_none()) {
+                config.set(names[0], value.to_string());
+            }
+        }
+        config.set("transactional.id", id).set("transaction.timeout.ms", timeout.as_millis().to_string());
+        config
+            .set("batch.size", batch_bytes.to_string())
+            .set("batch.num.messages", (JOURNAL_BATCH_BYTES / 64).to_string());
+        config.set("message.max.bytes", "1000000000").set("allow.auto.create.topics", "false");
         config
     }
 

@@ -5,7 +5,7 @@
 
 use std::ffi::{CStr, CString};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::Duration;
 use std::{ptr, thread};
 
@@ -13,7 +13,7 @@ use rdkafka::types::{RDKafkaRespErr as Code, RDKafkaType};
 use rdkafka_sys as sys;
 use resurge_core::engine::{Commit, CommitError, CommitErrorKind, PartitionId};
 
-use crate::native::{self, Client, Event, NO_ERROR, PartitionList, Queue, Wake, check, take_error};
+use crate::native::{self, Client, Event, Membership, NO_ERROR, PartitionList, Queue, Wake, check, take_error};
 use crate::{Config, Error, ErrorKind, Fetcher, Lookup};
 
 const BEGINNING: i64 = sys::RD_KAFKA_OFFSET_BEGINNING as i64;
@@ -26,6 +26,8 @@ pub(crate) struct Shared {
     pub client: Client,
     pub topics: Vec<CString>,
     is_closing: AtomicBool,
+    /// The member id that the oldest of our partitions was assigned to.
+    assignee: Mutex<Option<String>>,
 }
 
 impl Shared {
@@ -33,7 +35,14 @@ impl Shared {
     pub fn new(client: Client, events: Queue, topics: &[impl AsRef<str>], wake: Wake) -> Arc<Self> {
         let topics = topics.iter().map(|name| CString::new(name.as_ref()).expect("a topic name has no NUL")).collect();
         let records = Queue::new(&client).waking(wake);
-        Arc::new(Self { records, events, client, topics, is_closing: AtomicBool::new(false) })
+        Arc::new(Self {
+            records,
+            events,
+            client,
+            topics,
+            is_closing: AtomicBool::new(false),
+            assignee: Mutex::default(),
+        })
     }
 
     pub fn id(&self, topic: &CStr, partition: i32) -> Option<PartitionId> {
@@ -46,6 +55,31 @@ impl Shared {
             list.push(&self.topics[id.topic], id.partition, offset.unwrap_or(BEGINNING), &[]);
         }
         list
+    }
+
+    pub fn offsets(&self, commits: &[(PartitionId, Commit)]) -> PartitionList {
+        let mut list = PartitionList::new();
+        for (id, commit) in commits {
+            list.push(&self.topics[id.topic], id.partition, commit.offset, &commit.metadata);
+        }
+        list
+    }
+
+    /// What a transaction shows the group, unless that could let it commit for partitions that are another's.
+    ///
+    /// The group lets a non-member commit, and librdkafka can join again under a new id without reporting a loss.
+    pub fn membership(&self) -> Option<Membership> {
+        let membership = Membership::of(&self.client)?;
+        let assignee = self.assignee.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        (assignee.is_some() && membership.member_id() == assignee && !self.assignment_is_lost()).then_some(membership)
+    }
+
+    /// Partitions are about to be assigned.
+    fn note_assignee(&self) {
+        if PartitionList::assignment(&self.client).iter().next().is_none() {
+            let member_id = Membership::of(&self.client).and_then(|membership| membership.member_id());
+            *self.assignee.lock().unwrap_or_else(PoisonError::into_inner) = member_id;
+        }
     }
 
     fn assignment_is_lost(&self) -> bool {
@@ -218,10 +252,7 @@ impl Consumer {
         if self.shared.assignment_is_lost() {
             return Err(commit_error(Code::RD_KAFKA_RESP_ERR__ASSIGNMENT_LOST));
         }
-        let mut list = PartitionList::new();
-        for (id, commit) in commits {
-            list.push(&self.shared.topics[id.topic], id.partition, commit.offset, &commit.metadata);
-        }
+        let list = self.shared.offsets(commits);
         let (client, events) = (self.shared.client.native_ptr(), self.shared.events.ptr());
         // SAFETY: the client, the list and the queue are live, and librdkafka copies the list.
         match unsafe { sys::rd_kafka_commit_queue(client, list.ptr(), events, None, ptr::null_mut()) } {
@@ -272,6 +303,9 @@ fn translate(shared: &Arc<Shared>, event: &Event) -> Option<GroupEvent> {
                 _ if shared.assignment_is_lost() => RebalanceKind::Lost,
                 _ => RebalanceKind::Revoked,
             };
+            if kind == RebalanceKind::Assigned {
+                shared.note_assignee();
+            }
             let list = event.partitions();
             let partitions = list.iter().filter_map(|listed| shared.id(listed.topic, listed.partition)).collect();
             Some(GroupEvent::Rebalance(Rebalance {
@@ -306,7 +340,7 @@ fn translate(shared: &Arc<Shared>, event: &Event) -> Option<GroupEvent> {
     }
 }
 
-fn commit_error(code: Code) -> CommitError {
+pub(crate) fn commit_error(code: Code) -> CommitError {
     let kind = match code {
         Code::RD_KAFKA_RESP_ERR__ASSIGNMENT_LOST
         | Code::RD_KAFKA_RESP_ERR_UNKNOWN_MEMBER_ID

@@ -14,6 +14,7 @@ mod lookup;
 mod native;
 mod producer;
 mod reader;
+mod transactor;
 
 pub use admin::Admin;
 pub use config::{Config, Purpose};
@@ -24,6 +25,7 @@ pub use lookup::Lookup;
 pub use native::Wake;
 pub use producer::Producer;
 pub use reader::Reader;
+pub use transactor::Transactor;
 
 /// A request to Kafka that failed.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -52,6 +54,10 @@ pub enum ErrorKind {
     UnknownTopic,
     /// The topic takes no record of this size.
     TooLarge,
+    /// The topic takes no such record.
+    InvalidRecord,
+    /// A write was dropped because another, or its producer, has failed.
+    Dropped,
     /// The broker doesn't know the request.
     Unsupported,
     /// Anything else.
@@ -75,6 +81,9 @@ impl Error {
             }
             Code::UnknownTopic | Code::UnknownTopicOrPartition | Code::UnknownPartition => ErrorKind::UnknownTopic,
             Code::MessageSizeTooLarge | Code::MessageBatchTooLarge => ErrorKind::TooLarge,
+            Code::InvalidRecord => ErrorKind::InvalidRecord,
+            Code::PurgeQueue | Code::PurgeInflight | Code::State | Code::Fatal | Code::Fenced => ErrorKind::Dropped,
+            Code::InvalidProducerEpoch | Code::InvalidDifferentRecord => ErrorKind::Dropped,
             Code::UnsupportedFeature => ErrorKind::Unsupported,
             _ => ErrorKind::Other,
         };

@@ -147,9 +147,17 @@ pub(crate) struct Topic(NonNull<sys::rd_kafka_topic_t>);
 unsafe impl Send for Topic {}
 
 impl Topic {
-    pub fn new(client: &Client, name: &CStr) -> Result<Self, Error> {
-        // SAFETY: the client and the name are live. The handle is ours.
-        let topic = unsafe { sys::rd_kafka_topic_new(client.native_ptr(), name.as_ptr(), ptr::null_mut()) };
+    /// With a `codec`, its batches are compressed with that and not with the client's.
+    pub fn new(client: &Client, name: &CStr, codec: Option<&CStr>) -> Result<Self, Error> {
+        // SAFETY: the client and the strings are live. The topic takes the configuration, and the handle is ours.
+        let topic = unsafe {
+            let config = codec.map_or(ptr::null_mut(), |codec| {
+                let config = sys::rd_kafka_default_topic_conf_dup(client.native_ptr());
+                sys::rd_kafka_topic_conf_set(config, c"compression.codec".as_ptr(), codec.as_ptr(), ptr::null_mut(), 0);
+                config
+            });
+            sys::rd_kafka_topic_new(client.native_ptr(), name.as_ptr(), config)
+        };
         NonNull::new(topic).map(Self).ok_or_else(|| Error::new(Code::RD_KAFKA_RESP_ERR_TOPIC_EXCEPTION, None))
     }
 
@@ -162,6 +170,37 @@ impl Drop for Topic {
     fn drop(&mut self) {
         // SAFETY: we own this reference to the topic.
         unsafe { sys::rd_kafka_topic_destroy(self.ptr()) }
+    }
+}
+
+/// A consumer's place in its group, at one moment.
+pub(crate) struct Membership(NonNull<sys::rd_kafka_consumer_group_metadata_t>);
+
+impl Membership {
+    pub fn of(consumer: &Client) -> Option<Self> {
+        // SAFETY: the client is live, and the metadata is ours.
+        NonNull::new(unsafe { sys::rd_kafka_consumer_group_metadata(consumer.native_ptr()) }).map(Self)
+    }
+
+    pub fn ptr(&self) -> *const sys::rd_kafka_consumer_group_metadata_t {
+        self.0.as_ptr()
+    }
+
+    /// `None` unless it has joined.
+    pub fn member_id(&self) -> Option<String> {
+        // SAFETY: the metadata is live, and owns its strings.
+        unsafe {
+            let has_joined = sys::rd_kafka_consumer_group_metadata_generation_id(self.ptr()) > 0;
+            string(sys::rd_kafka_consumer_group_metadata_member_id(self.ptr()))
+                .filter(|id| has_joined && !id.is_empty())
+        }
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        // SAFETY: we own the metadata.
+        unsafe { sys::rd_kafka_consumer_group_metadata_destroy(self.0.as_ptr()) }
     }
 }
 
@@ -209,7 +248,7 @@ impl Event {
         };
         match line {
             // One `[kafka]` table serves consumer and producer alike, and a failure also comes as an error.
-            Some((facility, _)) if facility == "CONFWARN" || facility == "FAIL" => {}
+            Some((facility, _)) if ["CONFWARN", "FAIL", "FATAL", "TXNERR"].contains(&&*facility) => {}
             Some((facility, text)) if level <= 4 => tracing::warn!(target: "resurge::kafka", "{facility}: {text}"),
             Some((facility, text)) => tracing::info!(target: "resurge::kafka", "{facility}: {text}"),
             None => {}
@@ -242,6 +281,14 @@ impl PartitionList {
     pub fn new() -> Self {
         // SAFETY: it only allocates.
         Self(unsafe { sys::rd_kafka_topic_partition_list_new(1) })
+    }
+
+    /// The partitions that a consumer has.
+    pub fn assignment(consumer: &Client) -> Self {
+        let mut list = ptr::null_mut();
+        // SAFETY: the client is live, and the list is ours unless it stays null.
+        unsafe { sys::rd_kafka_assignment(consumer.native_ptr(), &mut list) };
+        if list.is_null() { Self::new() } else { Self(list) }
     }
 
     pub fn ptr(&self) -> *mut sys::rd_kafka_topic_partition_list_t {

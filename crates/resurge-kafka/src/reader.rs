@@ -34,7 +34,7 @@ impl Reader {
     /// Reads a partition from `offset`, or from its first record. What was prefetched of it is dropped.
     pub fn read(&mut self, id: PartitionId, offset: Option<i64>) -> Result<(), Error> {
         if !self.topics.contains_key(&id.topic) {
-            self.topics.insert(id.topic, Topic::new(&self.shared.client, &self.shared.topics[id.topic])?);
+            self.topics.insert(id.topic, Topic::new(&self.shared.client, &self.shared.topics[id.topic], None)?);
         }
         let (topic, offset) = (self.topics[&id.topic].ptr(), offset.unwrap_or(sys::RD_KAFKA_OFFSET_BEGINNING.into()));
         // SAFETY: the topic and the queue are live.

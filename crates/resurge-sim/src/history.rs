@@ -66,6 +66,12 @@ pub enum Event {
     Emitted(Position, usize),
     /// The broker stored a record's dead letter, which is this without the added headers.
     DeadLettered(Position, Reason, Payload),
+    /// The broker refused one of a record's outputs, as it always will.
+    Rejected(Position),
+    /// A transaction has committed this one of a record's outputs, or with `None` its dead letter.
+    Published(Position, Option<usize>),
+    /// All that a transaction has committed has been told.
+    Transacted,
     /// A member reported dropping a record.
     Skipped(Position, Reason),
     /// The broker stored a commit.
@@ -178,6 +184,10 @@ impl fmt::Display for Event {
             Self::DeadLettered(position, reason, _) => {
                 write!(f, "the broker stores {position}'s dead letter: {reason}")
             }
+            Self::Rejected(position) => write!(f, "the broker refuses an output of {position}"),
+            Self::Published(position, Some(index)) => write!(f, "a transaction commits output {index} of {position}"),
+            Self::Published(position, None) => write!(f, "a transaction commits {position}'s dead letter"),
+            Self::Transacted => write!(f, "that transaction ends"),
             Self::Skipped(position, reason) => write!(f, "{position} is skipped: {reason}"),
             Self::Committed(partition, commit) => {
                 write!(f, "the broker commits {} at ", Named(*partition))?;
@@ -217,6 +227,8 @@ impl Event {
             | Self::CallStarted(_, position, _)
             | Self::CallEnded(_, position, _)
             | Self::Emitted(position, _)
+            | Self::Rejected(position)
+            | Self::Published(position, _)
             | Self::DeadLettered(position, ..)
             | Self::Skipped(position, _) => Some(position),
             Self::Appended(partition, ref record) => match Entry::decode(&record.payload, Time::MAX) {

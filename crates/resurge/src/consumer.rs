@@ -10,8 +10,8 @@ use tokio::sync::mpsc;
 
 use crate::runtime::{self, Event, Hooks};
 use crate::{
-    BoxError, Config, DeadLettered, Decode, Emit, Error, Handle, Handler, Ordering, Outage, Policy, Record, Recovered,
-    Retry, Retrying, Secret, Settings, Start,
+    BoxError, Config, DeadLettered, Decode, Emit, Error, Guarantee, Handle, Handler, Ordering, Outage, Policy, Record,
+    Recovered, Retry, Retrying, Secret, Settings, Start,
 };
 
 /// The size of a batch handler's batches, unless `handler.batch` is set.
@@ -109,6 +109,11 @@ impl Consumer {
     /// Sets which records are handled one after another. Default: those with the same key.
     pub fn ordering(self, ordering: Ordering) -> Self {
         self.settings(|settings| settings.ordering = ordering)
+    }
+
+    /// Sets the delivery guarantee. Default: at least once.
+    pub fn guarantee(self, guarantee: Guarantee) -> Self {
+        self.settings(|settings| settings.guarantee = guarantee)
     }
 
     /// Sets where a new group begins. Default: at the earliest record.

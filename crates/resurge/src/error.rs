@@ -15,7 +15,7 @@ pub enum Error {
     /// A topic is missing, forbidden or unsafe.
     #[error("{0}")]
     Topic(String),
-    /// The Kafka client failed beyond repair.
+    /// The Kafka client, or its transactions, failed beyond repair.
     #[error("{0}")]
     Kafka(String),
     /// A failure's verdict, or its `give_up`, is `stop`. Its record is still pending.

@@ -31,7 +31,7 @@ pub use resurge_core::engine::{
 };
 pub use resurge_core::record::{Delivery, Header};
 pub use resurge_core::secrets::{Secret, Secrets};
-pub use resurge_core::settings::{self, GiveUp, Layout, Ordering, Retry, Rule, Settings, Start};
+pub use resurge_core::settings::{self, GiveUp, Guarantee, Layout, Ordering, Retry, Rule, Settings, Start};
 pub use resurge_core::verdict::{Failure, Output, Reason, Verdict};
 pub use resurge_core::{plan, policy, time, topics, wire};
 pub use resurge_kafka::EmbeddedBroker;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use resurge::plan::Plan;
+use resurge::plan::{Plan, TransactionPlan};
 use resurge::topics::{Needed, Role, TopicFacts, needed};
 use serde::Serialize;
 
@@ -58,6 +58,12 @@ pub fn run(file: &FileOption, arguments: Reporting) -> anyhow::Result<()> {
 fn permissions(plan: &Plan, needed: &[Needed]) -> Vec<Permission> {
     let on = |resource, name: &str, operations| Permission { resource, name: name.to_owned(), operations };
     let mut all = vec![on("group", &plan.settings.group, vec!["Read"])];
+    // An id with a random part needs a prefixed permission.
+    let ids = plan
+        .transactions
+        .iter()
+        .map(|it| it.id.split_once(TransactionPlan::RANDOM).map_or(it.id.clone(), |(prefix, _)| format!("{prefix}*")));
+    all.extend(ids.map(|id| on("transactional-id", &id, vec!["Write"])));
     all.extend(plan.topics.iter().map(|topic| on("topic", &topic.name, vec!["Read", "DescribeConfigs"])));
     for Needed { name, role, .. } in needed {
         let (always, to_create): (&[_], &[_]) = match role {

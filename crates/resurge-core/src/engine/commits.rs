@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::partition::Leaving;
 use super::{Action, Commit, CommitError, CommitErrorKind, Engine, Notice, Ownership, PartitionId};
-use crate::progress;
+use crate::progress::{self, ProgressMap};
 use crate::time::Time;
 
 /// A crash repeats the calls of about this long. Each commit costs the broker a record per busy partition.
@@ -22,7 +22,7 @@ const MAP_LENGTH_MIN: usize = 128;
 
 pub(super) struct Commits {
     in_flight: Option<InFlight>,
-    tick_at: Time,
+    pub tick_at: Time,
     refresh_at: Time,
     is_due: bool,
     /// Whether something waits for the next commit, which then needn't wait for the tick.
@@ -83,8 +83,12 @@ impl Commits {
         self.in_flight.is_some()
     }
 
-    pub fn next_deadline(&self) -> Time {
-        if self.is_urgent && self.in_flight.is_none() { self.tick_at.min(self.retry_at) } else { self.tick_at }
+    pub fn is_urgent(&self) -> bool {
+        self.is_urgent
+    }
+
+    pub fn next_deadline(&self) -> Option<Time> {
+        (self.is_urgent && self.in_flight.is_none()).then_some(self.retry_at)
     }
 }
 
@@ -103,20 +107,26 @@ impl Engine {
     pub(super) fn drive_commits(&mut self) {
         let is_urgent = self.commits.is_urgent && self.now >= self.commits.retry_at;
         if (self.commits.is_due || is_urgent) && !self.commits.is_in_flight() {
-            (self.commits.is_due, self.commits.is_urgent) = (false, false);
-            self.send_commit();
+            let commits = self.take_snapshot();
+            self.actions.extend((!commits.is_empty()).then_some(Action::Commit(commits)));
         }
     }
 
-    fn send_commit(&mut self) {
+    /// What there is to commit, which is then taken to be under way.
+    pub(super) fn take_snapshot(&mut self) -> Vec<(PartitionId, Commit)> {
+        (self.commits.is_due, self.commits.is_urgent) = (false, false);
         let (mut offsets, mut commits, mut notices) = (Vec::new(), Vec::new(), Vec::new());
         for partition in self.partitions.iter_mut().filter(|partition| partition.needs_commit()) {
             partition.is_dirty = false;
             let Some(mut map) = partition.progress(self.guards[partition.id.topic].last_success) else { continue };
             partition.journal.commit_sent();
-            let is_truncated = map.fit(self.commits.map_length, self.now);
+            let fit = if self.transactions.is_some() { ProgressMap::fit_whole } else { ProgressMap::fit };
+            let is_truncated = fit(&mut map, self.commits.map_length, self.now);
             if is_truncated && !partition.is_truncated {
-                notices.push(Notice::MapTruncated(partition.source.clone(), map.end));
+                notices.push(match self.transactions {
+                    Some(_) => Notice::FailuresForgotten(partition.source.clone()),
+                    None => Notice::MapTruncated(partition.source.clone(), map.end),
+                });
             }
             partition.is_truncated = is_truncated;
             offsets.push((partition.ownership, map.base()));
@@ -126,7 +136,19 @@ impl Engine {
         if !commits.is_empty() {
             self.commits.count += 1;
             self.commits.in_flight = Some(InFlight { offsets, confirms: true });
-            self.actions.push_back(Action::Commit(commits));
+        }
+        commits
+    }
+
+    /// The transaction that carried the commit under way, if there is one, has failed.
+    pub(super) fn abandon_commit(&mut self) {
+        let Some(InFlight { offsets, .. }) = self.commits.in_flight.take() else { return };
+        self.counters.commit_failures += 1;
+        for (ownership, _) in offsets {
+            if let Some(partition) = self.partitions.owned(ownership) {
+                partition.journal.commit_ended(false);
+                partition.is_dirty = true;
+            }
         }
     }
 
@@ -141,7 +163,7 @@ impl Engine {
             let Some(&error) = failures.get(&partition.id) else {
                 (partition.committed, partition.commit_error) = (Some(offset), None);
                 partition.committed_by = self.commits.count;
-                partition.is_confirmed |= confirms;
+                partition.is_confirmed |= confirms && partition.journal.is_restored();
                 partition.journal.has_work |= partition.journal.wants_claim();
                 partition.schedule(&mut self.runnable);
                 continue;

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::{TransactionError, TransactionStep};
 use crate::progress::Unusable;
 use crate::record::{Delivery, Header, Headers, Payload, Source};
 use crate::verdict::{Failure, Reason, Verdict};
@@ -80,6 +81,11 @@ impl Write {
         let own = self.payload.headers().filter(move |header| !(replaces && crate::dead_letter::is_added(header.name)));
         own.chain(self.added.iter())
     }
+
+    /// The bytes that its key, value and headers take together.
+    pub fn size(&self) -> usize {
+        self.payload.size() + self.added.size()
+    }
 }
 
 /// Why a write failed.
@@ -98,6 +104,12 @@ pub enum WriteErrorKind {
     Missing,
     /// The topic takes no record of this size.
     TooLarge,
+    /// The topic takes no such record, as when it is compacted and the key is null.
+    Invalid,
+    /// We may not write to the topic.
+    Denied,
+    /// It was dropped with its transaction, through no fault of its own or its topic's.
+    Aborted,
     /// Anything else.
     Other,
 }
@@ -201,6 +213,8 @@ pub enum Action {
     Trim(PartitionId, i64),
     /// Commit these, and report the result. Only one commit is under way at a time.
     Commit(Vec<(PartitionId, Commit)>),
+    /// Take this step with the transactional producer, and report the result. Only one is under way at a time.
+    Transaction(TransactionStep),
     /// Cancel the calls of this ownership, and report each as cancelled.
     Cancel(Ownership),
     /// Let go of the partitions that were revoked or lost.
@@ -226,6 +240,8 @@ pub enum StopCause {
     Drained(usize, usize),
     /// A retry topic can't be used, or records wait in another. This says so, and what to do.
     Journal(String),
+    /// Transactions fail in a way that no retry can mend. This says how, and what to do.
+    Transactions(String),
 }
 
 /// A failed call.
@@ -305,10 +321,14 @@ pub enum Notice {
     TooLargeToPark(Arc<Source>, i64),
     /// About this many parked records were deleted from the retry topic by someone else.
     ParkedLost(Arc<Source>, usize),
-    /// A write for this record to this topic failed, and will be sent again.
-    WriteFailed(Delivery, Arc<str>, String),
+    /// A write for the record at this offset to this topic failed, and will be sent again.
+    WriteFailed(Arc<Source>, i64, Arc<str>, String),
     /// A commit failed, and will be sent again.
     CommitFailed(CommitError),
+    /// A step of a transaction failed, and is being recovered from.
+    TransactionFailed(TransactionError),
+    /// What the calls since the last commit have done can't be committed, for this reason, so they run again.
+    Resuming(String),
     /// A partition can't be fetched.
     FetchFailed(Arc<Source>, String),
     /// These offsets were deleted before they were read.
@@ -319,6 +339,8 @@ pub enum Notice {
     MapUnusable(Arc<Source>, Unusable),
     /// The progress map overflowed, so a take-over would replay all from this offset with fresh attempts.
     MapTruncated(Arc<Source>, i64),
+    /// The progress map overflowed, so a take-over would give some records fresh attempts.
+    FailuresForgotten(Arc<Source>),
     /// The partition was given up before its last progress was committed, so some records will run again.
     Uncommitted(Arc<Source>),
 }

@@ -1,8 +1,9 @@
 //! The memory budget, and each partition's part in it.
 //!
 //! The index of parked records comes off the top, and takes half at most. Of the rest, a third is for fetched records
-//! and the payloads of parked ones, and a twelfth for writes and failures; the Kafka clients and the allocator were
-//! measured to need what is left. Half of the records' part goes to whoever comes first and half is divided evenly, so
+//! and the payloads of parked ones, a twelfth for writes and failures, and a sixth for a transaction's writes; the
+//! Kafka clients and the allocator were measured to need what is left.
+//! Half of the records' part goes to whoever comes first and half is divided evenly, so
 //! that a stuck partition can't starve the others.
 
 use crate::record::Payload;
@@ -34,6 +35,8 @@ pub(super) struct Memory {
     pub writes: usize,
     /// The cost of those that the Kafka client has now, rather than waiting to be sent again.
     pub writes_in_flight: usize,
+    /// The cost of the writes that are stored, and wait for their transaction to commit.
+    pub kept: usize,
 }
 
 #[inline]
@@ -55,6 +58,7 @@ impl Memory {
             failures: 0,
             writes: 0,
             writes_in_flight: 0,
+            kept: 0,
         }
     }
 
@@ -119,6 +123,11 @@ impl Memory {
     /// Whether writes set the pace. Records taken now would only pile up until their partitions were paused.
     pub fn writes_lag(&self) -> bool {
         self.writes_in_flight > self.record_limit / 4
+    }
+
+    /// Whether a transaction must commit now, to make room.
+    pub fn kept_are_full(&self) -> bool {
+        self.kept > self.record_limit / 2
     }
 
     /// Whether a partition whose writes and failures cost `own` must wait for them before it starts new records.

@@ -27,6 +27,7 @@ mod ownership;
 mod partition;
 mod rate;
 mod status;
+mod transactions;
 mod writes;
 
 use std::cmp::Reverse;
@@ -49,6 +50,8 @@ use ownership::{HandOver, Topic};
 use partition::{Leaving, Partition};
 use rate::Limiter;
 pub use status::*;
+use transactions::Transactions;
+pub use transactions::{TransactionError, TransactionErrorKind, TransactionStep};
 use writes::Writes;
 
 /// The engine wakes at least every [`commits::INTERVAL`], so after this long a gap the process was frozen.
@@ -79,6 +82,8 @@ pub struct Engine {
     memory: Memory,
     writes: Writes,
     commits: Commits,
+    /// `None` under at-least-once.
+    transactions: Option<Box<Transactions>>,
     hand_over: Option<HandOver>,
     rejoin_at: Option<Time>,
     stopping: Option<StopCause>,
@@ -106,6 +111,12 @@ impl Partitions {
     #[inline]
     fn owned(&mut self, ownership: Ownership) -> Option<&mut Partition> {
         self.slots.get_mut(ownership.slot as usize).filter(|partition| partition.ownership == ownership)
+    }
+
+    /// The partition, while something may still be written for it.
+    #[inline]
+    fn writable(&mut self, ownership: Ownership) -> Option<&mut Partition> {
+        self.owned(ownership).filter(|partition| partition.leaving != Some(Leaving::Lost))
     }
 
     /// For an ownership that is known to last.
@@ -162,9 +173,11 @@ impl Partitions {
 impl Engine {
     /// An engine that owns nothing yet. `seed` decides its jitter.
     pub fn new(plan: Arc<Plan>, now: Time, seed: u64) -> Self {
+        let mut rng = fastrand::Rng::with_seed(seed);
         Self {
             now,
-            rng: fastrand::Rng::with_seed(seed),
+            transactions: plan.transactions.as_ref().map(|plan| Box::new(Transactions::new(plan, now, &mut rng))),
+            rng,
             key_hasher: foldhash::quality::FixedState::with_seed(seed),
             partitions: Partitions::default(),
             topics: plan.topics.iter().map(Topic::new).collect(),
@@ -216,6 +229,7 @@ impl Engine {
     fn tick(&mut self) {
         let Some(is_refresh) = self.commits.tick(self.now) else { return };
         self.divide_memory();
+        self.transactions.iter_mut().for_each(|transactions| transactions.should_review_held = true);
         for topic in 0..self.guards.len() {
             if self.guards[topic].tick(self.plan.settings.concurrency) {
                 self.notify(Notice::Throttled(self.plan.topics[topic].name.clone()));
@@ -251,7 +265,7 @@ impl Engine {
     pub fn poll_action(&mut self) -> Option<Action> {
         if self.actions.is_empty() {
             self.drive_hand_over();
-            self.drive_commits();
+            if self.transactions.is_some() { self.drive_transaction() } else { self.drive_commits() }
         }
         self.actions.pop_front()
     }
@@ -262,7 +276,11 @@ impl Engine {
         let hand_over = self.hand_over.as_ref().and_then(|hand_over| hand_over.next_deadline(self.now));
         let limiters = self.limiters.iter().filter_map(Limiter::next_deadline);
         let others = [timer, hand_over, self.next_guard_deadline(), self.intake_waits_until()];
-        limiters.chain(others.into_iter().flatten()).fold(self.commits.next_deadline(), Time::min)
+        let commit = match &self.transactions {
+            Some(transactions) => Some(transactions.next_deadline()).filter(|&at| at > self.now),
+            None => self.commits.next_deadline(),
+        };
+        limiters.chain(others.into_iter().flatten()).chain(commit).fold(self.commits.tick_at, Time::min)
     }
 
     fn notify(&mut self, notice: Notice) {

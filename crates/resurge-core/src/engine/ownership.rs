@@ -179,7 +179,7 @@ impl Engine {
         self.disown(id);
         let topic = self.plan.topics[id.topic].name.clone();
         let source = Arc::new(Source::new(&self.plan.settings.group, topic, topic_id, id.partition));
-        let journal = Journal::new(self.plan.topics[id.topic].journal.clone(), self.now);
+        let journal = Journal::new(self.plan.topics[id.topic].journal.clone(), self.transactions.is_some(), self.now);
         self.actions.extend(journal.plan.is_some().then_some(Action::Read(Reading::Tail, id, None)));
         let partition = self.partitions.insert(|ownership| Partition::new(id, ownership, source, topic_id, journal));
         partition.owned_since = self.now;
@@ -189,6 +189,7 @@ impl Engine {
 
     fn disown(&mut self, id: PartitionId) {
         let Some(partition) = self.partitions.remove(id) else { return };
+        self.transactions.iter_mut().filter(|_| partition.is_in_transaction).for_each(|it| it.spoil());
         self.memory.records -= partition.held;
         self.memory.failures -= partition.failure_cost;
         self.memory.loaded -= partition.journal.loaded;
@@ -307,7 +308,7 @@ impl Engine {
         }
     }
 
-    fn hand_over(&mut self, ids: &[PartitionId], leaving: Leaving, timeout: Duration, releases: bool) {
+    pub(super) fn hand_over(&mut self, ids: &[PartitionId], leaving: Leaving, timeout: Duration, releases: bool) {
         for &id in ids {
             let Some(partition) = self.partitions.find(id) else { continue };
             partition.pause(Pause::until(self.now), &mut self.actions);
@@ -316,6 +317,8 @@ impl Engine {
                 partition.leaving = Some(leaving);
             }
             partition.journal.has_work = true;
+            let spoils = leaving == Leaving::Lost && partition.is_in_transaction;
+            self.transactions.iter_mut().filter(|_| spoils).for_each(|transactions| transactions.spoil());
         }
         self.release_suspects(|partition| partition.leaving.is_some());
         let earlier = self.hand_over.take();
@@ -337,8 +340,7 @@ impl Engine {
         let Some(hand_over) = &mut self.hand_over else { return };
         let leaving = || self.partitions.iter().filter(|partition| partition.leaving.is_some());
         let is_running = leaving().any(|partition| partition.running > 0);
-        let is_writing =
-            |it: &Partition| it.writes_in_flight > 0 || (it.journal.is_behind() && !it.journal.is_failing());
+        let is_writing = |it: &Partition| it.is_writing() || (it.journal.is_behind() && !it.journal.is_failing());
         let is_busy = is_running || leaving().any(|it| it.leaving == Some(Leaving::InOrder) && is_writing(it));
         if hand_over.flush_until.is_none() && (!is_running || self.now >= hand_over.cancel_at) {
             hand_over.is_formality =
@@ -367,6 +369,10 @@ impl Engine {
         if self.commits.is_in_flight() && !(is_late && self.stopping.is_some()) {
             return;
         }
+        // One that is left open would hold up its readers until it timed out.
+        if !is_late && self.stopping.is_some() && self.transactions.as_ref().is_some_and(|it| it.is_aborting()) {
+            return;
+        }
         self.let_go();
     }
 
@@ -375,7 +381,7 @@ impl Engine {
         let is_unsettled = |it: &Partition| {
             let is_dirty = it.journal.is_restored() && (it.is_dirty || self.commits.is_in_flight());
             it.journal.is_behind()
-                || it.writes_in_flight > 0
+                || it.is_writing()
                 || (is_dirty && (!is_formality || it.leaving == Some(Leaving::Lost)))
         };
         let leaving = self.partitions.iter().filter(|partition| partition.leaving.is_some());

@@ -46,8 +46,11 @@ pub(super) struct Partition {
     pub followers: usize,
     /// The records that wait for an operator.
     pub held_records: usize,
-    pub writes_in_flight: usize,
+    /// The cost of the writes that its records wait for, and of those among them that wait out an error.
     pub write_cost: usize,
+    pub failing_write_cost: usize,
+    /// Whether the open transaction has writes or entries of its, and so must not commit without its offset.
+    pub is_in_transaction: bool,
     pub failure_cost: usize,
 
     pub journal: Journal,
@@ -123,8 +126,9 @@ impl Partition {
             followers: 0,
             held_records: 0,
             failure_cost: 0,
-            writes_in_flight: 0,
             write_cost: 0,
+            failing_write_cost: 0,
+            is_in_transaction: false,
             journal,
             has_waits_in_place: false,
             has_long_waits: false,
@@ -211,7 +215,7 @@ impl Partition {
     }
 
     /// The offset of the next record to enter the ledger.
-    fn position(&self) -> Option<i64> {
+    pub fn position(&self) -> Option<i64> {
         self.backlog.front().map(|record| record.offset).or(self.next_offset)
     }
 
@@ -370,18 +374,24 @@ impl Partition {
 
     /// Whether there is progress to commit.
     pub fn needs_commit(&self) -> bool {
-        self.is_dirty && self.journal.is_restored() && self.leaving != Some(Leaving::Lost)
+        self.is_dirty && (self.journal.is_restored() || self.journal.is_sealed()) && self.leaving != Some(Leaving::Lost)
+    }
+
+    /// Whether a write is under way that is worth waiting for.
+    pub fn is_writing(&self) -> bool {
+        self.write_cost > self.failing_write_cost
     }
 
     /// The offset and the map come from this one snapshot.
     pub fn progress(&self, last_success: Option<Time>) -> Option<ProgressMap> {
         let position = self.position()?;
-        let own = self.ledger.holes().map(|(_, entry)| Hole {
+        let done = self.journal.sealed_as_done();
+        let own = self.ledger.holes().filter(|(index, _)| !done.contains(index)).map(|(_, entry)| Hole {
             offset: entry.record.offset,
             failed: entry.trouble.as_ref().map(|trouble| (trouble.history, trouble.standing)),
         });
         let inherited = self.inherited.iter().copied().filter(|hole| hole.offset >= position);
-        let count = self.journal.parked().try_into().unwrap_or(u32::MAX);
+        let count = self.journal.parked_or_expected().try_into().unwrap_or(u32::MAX);
         let parked = self.journal.plan.as_ref().filter(|_| count > 0);
         Some(ProgressMap {
             topic: crate::progress::fingerprint(self.topic_id),

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Engine;
 use super::entry::{Entry, Phase};
 use super::guard::{Guard, State};
 use super::partition::Partition;
 use super::writes::Pending;
+use super::{Engine, TransactionErrorKind};
 use crate::progress::Standing;
 use crate::time::{Human, Time};
 use crate::verdict::{Reason, Verdict};
@@ -30,6 +30,8 @@ pub(super) struct Counters {
     pub parked_lost: u64,
     pub commit_failures: u64,
     pub write_failures: u64,
+    pub transactions: u64,
+    pub transaction_errors: [u64; TransactionErrorKind::RECOVERABLE.len()],
 }
 
 /// One member's state. Totals count from its start.
@@ -54,6 +56,10 @@ pub struct Status {
     pub commit_failures: u64,
     /// Writes of dead letters, outputs and journal entries that failed.
     pub write_failures: u64,
+    /// Transactions that were committed.
+    pub transactions: u64,
+    /// Errors of transactions that were recovered from, by kind. It is empty under at-least-once.
+    pub transaction_errors: BTreeMap<String, u64>,
     /// The bytes that records and writes take of `memory`.
     pub memory_bytes: usize,
     /// Its topics' guards.
@@ -160,7 +166,15 @@ impl Engine {
                 .collect(),
             commit_failures: counters.commit_failures,
             write_failures: counters.write_failures,
+            transactions: counters.transactions,
+            transaction_errors: TransactionErrorKind::RECOVERABLE
+                .map(|kind| kind.to_string())
+                .into_iter()
+                .zip(counters.transaction_errors)
+                .filter(|_| self.transactions.is_some())
+                .collect(),
             memory_bytes: self.memory.records
+                + self.memory.kept
                 + self.memory.failures
                 + self.memory.writes
                 + self.memory.loaded
@@ -176,6 +190,9 @@ impl Engine {
 
     /// Whether nothing more will happen without new records: all have ended, are held, or are behind one that is.
     pub fn is_at_rest(&self) -> bool {
+        if self.transactions.as_ref().is_some_and(|transactions| transactions.has_uncommitted()) {
+            return false;
+        }
         self.partitions.iter().all(|partition| {
             let Partition { ledger, journal, .. } = partition;
             let has_more = !partition.backlog.is_empty() || partition.pause.is_some() || !partition.is_confirmed;
@@ -232,6 +249,8 @@ impl Engine {
             format!("fetching at offset {} fails: {error}", partition.next_offset.unwrap_or(0))
         } else if let Some(error) = &partition.commit_error {
             format!("commits fail: {error}")
+        } else if let Some(error) = self.transactions.as_ref().and_then(|transactions| transactions.error.as_ref()) {
+            format!("transactions fail ({}): {}", error.kind, error.text)
         } else if partition.leaving.is_some() {
             "it is being handed over".to_owned()
         } else if let Some(error) = &partition.journal.error {

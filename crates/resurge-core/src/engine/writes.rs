@@ -6,7 +6,6 @@ use std::time::Duration;
 use slab::Slab;
 
 use super::entry::Phase;
-use super::partition::Leaving;
 use super::{
     Action, CallId, DeadLettered, Engine, Notice, Timer, Write, WriteError, WriteErrorKind, WriteId, WriteKind, memory,
 };
@@ -31,8 +30,35 @@ pub(super) struct Writes {
 pub(super) struct Pending {
     pub record: CallId,
     pub write: Write,
+    pub stage: Stage,
+    /// How many writes its record has.
+    pub count: u32,
+    /// Where the first of those is in its transaction.
+    pub place: u32,
     pub error: Option<String>,
+    pub retry_at: Time,
     failures: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stage {
+    Queued,
+    /// It waits out an error, so no hand-over waits for it.
+    Failing,
+    Sent,
+    /// It is in the open transaction, and others of its record aren't yet.
+    Stored,
+    /// Its record has ended, and no transaction has committed it yet.
+    Kept,
+    /// It is kept, and on its way again.
+    Resent,
+}
+
+impl Pending {
+    pub fn back_off(&mut self, error: &str, now: Time, draw: f64) {
+        (self.error, self.retry_at) = (Some(error.to_owned()), now + rewrite_delay(self.failures, draw));
+        self.failures += 1;
+    }
 }
 
 /// The wait before something is written again. `draw`, from 0 to 1, is its jitter.
@@ -44,6 +70,11 @@ impl Write {
     /// The Kafka client holds a second copy, with an allocation for each header, and a third in its batch.
     fn cost(&self) -> usize {
         3 * memory::cost(&self.payload) + 6 * self.added.size()
+    }
+
+    /// What it takes once the Kafka client has let go of it.
+    fn kept_cost(&self) -> usize {
+        memory::cost(&self.payload) + 3 * self.added.size()
     }
 }
 
@@ -87,68 +118,110 @@ impl Engine {
     }
 
     fn start_writes(&mut self, record: CallId, writes: impl ExactSizeIterator<Item = Write>) {
-        let phase = Phase::Writing(writes.len() as u32);
+        let count = writes.len() as u32;
+        self.partitions.expect(record.ownership).enter(record.entry, Phase::Writing(count), self.now);
         for write in writes {
-            let partition = self.partitions.expect(record.ownership);
-            partition.enter(record.entry, phase, self.now);
-            partition.write_cost += write.cost();
-            self.memory.writes += write.cost();
-            let id = WriteId(self.writes.pending.insert(Pending { record, write, error: None, failures: 0 }));
-            self.send_write(id);
+            let (stage, retry_at) = (Stage::Queued, Time::EPOCH);
+            let pending = Pending { record, write, stage, count, place: 0, error: None, retry_at, failures: 0 };
+            let id = WriteId(self.writes.pending.insert(pending));
+            self.account(id, |total, cost| *total += cost);
+            match &mut self.transactions {
+                Some(transactions) => transactions.queue(id),
+                None => self.send_write(id),
+            }
         }
+    }
+
+    #[inline]
+    fn account(&mut self, id: WriteId, book: impl Fn(&mut usize, usize)) {
+        let Pending { record, write, stage, .. } = &self.writes.pending[id.0];
+        if matches!(stage, Stage::Sent | Stage::Resent) {
+            book(&mut self.memory.writes_in_flight, write.cost());
+        }
+        if matches!(stage, Stage::Stored | Stage::Kept | Stage::Resent) {
+            return book(&mut self.memory.kept, write.kept_cost());
+        }
+        book(&mut self.memory.writes, write.cost());
+        if let Some(partition) = self.partitions.owned(record.ownership) {
+            book(&mut partition.write_cost, write.cost());
+            book(&mut partition.failing_write_cost, if *stage == Stage::Failing { write.cost() } else { 0 });
+        }
+    }
+
+    #[inline]
+    pub(super) fn set_stage(&mut self, id: WriteId, stage: Stage) {
+        self.account(id, |total, cost| *total -= cost);
+        self.writes.pending[id.0].stage = stage;
+        self.account(id, |total, cost| *total += cost);
     }
 
     pub(super) fn send_write(&mut self, id: WriteId) {
-        let ownership = self.writes.pending[id.0].record.ownership;
-        match self.partitions.owned(ownership).filter(|partition| partition.leaving != Some(Leaving::Lost)) {
-            Some(partition) => {
-                partition.writes_in_flight += 1;
-                self.memory.writes_in_flight += self.writes.pending[id.0].write.cost();
-                self.actions.push_back(Action::Write(id));
-            }
-            None => drop(self.forget_write(id)),
+        if self.partitions.writable(self.writes.pending[id.0].record.ownership).is_none() {
+            return drop(self.forget_write(id));
         }
+        self.set_stage(id, Stage::Sent);
+        self.actions.push_back(Action::Write(id));
     }
 
-    fn forget_write(&mut self, id: WriteId) -> Write {
-        let Pending { write, record, .. } = self.writes.pending.remove(id.0);
-        self.memory.writes -= write.cost();
-        if let Some(partition) = self.partitions.owned(record.ownership) {
-            partition.write_cost -= write.cost();
-        }
-        write
+    pub(super) fn forget_write(&mut self, id: WriteId) -> Write {
+        self.account(id, |total, cost| *total -= cost);
+        self.writes.pending.remove(id.0).write
     }
 
     /// Takes the one result that each [`Action::Write`] has.
     pub fn handle_write_ended(&mut self, id: WriteId, result: Result<(), WriteError>) {
-        let Pending { record, ref write, .. } = self.writes.pending[id.0];
-        self.memory.writes_in_flight -= write.cost();
-        let Some(partition) = self.partitions.owned(record.ownership) else { return drop(self.forget_write(id)) };
-        partition.writes_in_flight -= 1;
-        partition.schedule(&mut self.runnable);
-        match result {
-            Ok(()) => self.confirm_write(id, record),
-            Err(error) => self.rewrite_later(id, record, error),
+        if self.transactions.is_some() {
+            return self.end_write_in_transaction(id, result);
+        }
+        let pending = &mut self.writes.pending[id.0];
+        match (self.partitions.owned(pending.record.ownership), result) {
+            (None, _) => drop(self.forget_write(id)),
+            (Some(_), Ok(())) => {
+                self.count_write(id);
+                self.forget_write(id);
+            }
+            (Some(partition), Err(error)) => {
+                partition.schedule(&mut self.runnable);
+                pending.back_off(&error.text, self.now, self.rng.f64());
+                self.timers.push(Reverse((pending.retry_at, Timer::Rewrite(id))));
+                self.set_stage(id, Stage::Failing);
+                self.report_failed_write(id, error);
+            }
         }
     }
 
-    fn confirm_write(&mut self, id: WriteId, record: CallId) {
-        let write = self.forget_write(id);
+    /// A write is stored. Returns whether it was its record's last, which ends the record.
+    pub(super) fn count_write(&mut self, id: WriteId) -> bool {
+        let record = self.writes.pending[id.0].record;
         let partition = self.partitions.expect(record.ownership);
         let entry = &mut partition.ledger[record.entry];
         if let Phase::Writing(left @ 2..) = entry.phase {
             entry.phase = Phase::Writing(left - 1);
-            return;
+            partition.schedule(&mut self.runnable);
+            return false;
         }
         let Some(((reason, _), attempts)) =
             entry.trouble.as_ref().and_then(|it| Some((it.given_up?, it.last_attempt())))
         else {
-            return self.finish_handled(record);
+            self.finish_handled(record);
+            return true;
         };
-        let incident = partition.incident(record.entry, attempts);
-        self.counters.dead_letters[reason as usize] += 1;
+        let letter = DeadLettered {
+            incident: partition.incident(record.entry, attempts),
+            reason,
+            topic: self.write(id).topic.clone(),
+        };
         self.finish(record);
-        self.notify(Notice::DeadLettered(DeadLettered { incident, reason, topic: write.topic }));
+        match &mut self.transactions {
+            Some(transactions) => transactions.dead_letters.push((record.ownership, letter)),
+            None => self.announce_dead_letter(letter),
+        }
+        true
+    }
+
+    pub(super) fn announce_dead_letter(&mut self, letter: DeadLettered) {
+        self.counters.dead_letters[letter.reason as usize] += 1;
+        self.notify(Notice::DeadLettered(letter));
     }
 
     /// A topic or a partition that we write to may be missing.
@@ -159,22 +232,18 @@ impl Engine {
         }
     }
 
-    fn rewrite_later(&mut self, id: WriteId, record: CallId, error: WriteError) {
+    pub(super) fn report_failed_write(&mut self, id: WriteId, error: WriteError) {
         self.counters.write_failures += 1;
-        let pending = &mut self.writes.pending[id.0];
-        self.timers.push(Reverse((self.now + rewrite_delay(pending.failures, self.rng.f64()), Timer::Rewrite(id))));
-        pending.failures += 1;
-        pending.error = Some(error.text.clone());
-
-        let (kind, topic) = (pending.write.kind, pending.write.topic.clone());
-        if error.kind == WriteErrorKind::Missing && kind == WriteKind::DeadLetter {
+        let Pending { record, write: Write { kind, source: (_, offset), ref topic, .. }, .. } =
+            self.writes.pending[id.0];
+        let (topic, source) = (topic.clone(), self.partitions.expect(record.ownership).source.clone());
+        // A transactional producer lets the broker create no topic, since it also writes dead letters.
+        if error.kind == WriteErrorKind::Missing && (kind == WriteKind::DeadLetter || self.transactions.is_some()) {
             self.ask_for_topics();
         }
         if self.now >= self.writes.report_at {
             self.writes.report_at = self.now + REPORT_INTERVAL;
-            let partition = self.partitions.expect(record.ownership);
-            let delivery = partition.delivery(record.entry, partition.ledger[record.entry].attempts());
-            self.notify(Notice::WriteFailed(delivery, topic, error.text));
+            self.notify(Notice::WriteFailed(source, offset, topic, error.text));
         }
     }
 }

@@ -161,11 +161,30 @@ impl ProgressMap {
     }
 
     /// Makes the map fit `length` characters, and returns whether it had to forget its latest offsets for that.
-    ///
-    /// First, holes that have used the same attempts and wait about as long share one history with the latest of their
-    /// times. A new owner retries none earlier, and none later than after a minute or eight times its wait.
     /// What the map no longer covers is replayed in order.
     pub fn fit(&mut self, length: usize, now: Time) -> bool {
+        self.condense(length, now);
+        let fitting = self.fitting(length);
+        let Some(first_forgotten) = self.holes.get(fitting) else { return false };
+        self.end = first_forgotten.offset;
+        self.holes.truncate(fitting);
+        true
+    }
+
+    /// As [`ProgressMap::fit`], where no finished record may be replayed. It forgets its latest failures instead.
+    pub fn fit_whole(&mut self, length: usize, now: Time) -> bool {
+        self.condense(length, now);
+        let mut kept = self.holes.len();
+        while kept > 0 && self.fitting(length) < self.holes.len() {
+            kept = kept * 3 / 4;
+            self.holes[kept..].iter_mut().for_each(|hole| hole.failed = None);
+        }
+        kept < self.holes.len()
+    }
+
+    /// If room is short, holes that have used the same attempts and wait about as long share one history, with the latest
+    /// of their times. A new owner retries none earlier, and none later than after a minute or eight times its wait.
+    fn condense(&mut self, length: usize, now: Time) {
         let doublings = |due: Time, unit: u64| (due.since(now).as_secs() / unit).checked_ilog2();
         if self.fitting(length) < self.holes.len() {
             self.share_histories(|history, due| (history.immediates, history.backoffs, doublings(due, 1)));
@@ -173,11 +192,6 @@ impl ProgressMap {
         if self.fitting(length) < self.holes.len() {
             self.share_histories(|_, due| doublings(due, 60).map(|doublings| doublings / 3));
         }
-        let fitting = self.fitting(length);
-        let Some(first_forgotten) = self.holes.get(fitting) else { return false };
-        self.end = first_forgotten.offset;
-        self.holes.truncate(fitting);
-        true
     }
 
     /// How many of the holes fit.

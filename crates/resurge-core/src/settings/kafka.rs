@@ -44,7 +44,7 @@ const RESERVED: &[(&[&str], &[&str], &str)] = &[
     (&["enable.partition.eof"], &["true"], "remove it: lag would not reach 0 behind a transaction marker"),
     (&["delivery.report.only.error"], &["false"], "remove it: every write must be confirmed"),
     (&["allow.auto.create.topics"], &["false"], "remove it, and see `create_topics`"),
-    (&["transactional.id"], &[], "remove it: resurge writes without transactions"),
+    (&["transactional.id"], &[], r#"set guarantee = "exactly-once", and `transactional_id` if need be"#),
     (
         &["queued.min.messages", "queued.max.messages.kbytes", "fetch.max.bytes"],
         &[],

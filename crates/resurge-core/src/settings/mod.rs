@@ -30,6 +30,11 @@ pub struct Settings {
     pub group_type: GroupType,
     /// The delivery guarantee.
     pub guarantee: Guarantee,
+    /// Under exactly-once, this process's transactional id, which may use `{group}` and `{random}`.
+    pub transactional_id: Option<String>,
+    /// Under exactly-once, how often a transaction is committed.
+    #[serde(deserialize_with = "units::some_duration")]
+    pub commit_interval: Option<Duration>,
     /// Which records must be handled one after another.
     pub ordering: Ordering,
     /// Where a new group begins.
@@ -74,6 +79,8 @@ impl Default for Settings {
             topics: Vec::new(),
             group_type: GroupType::Consumer,
             guarantee: Guarantee::AtLeastOnce,
+            transactional_id: None,
+            commit_interval: None,
             ordering: Ordering::Key,
             start: Start::Earliest,
             concurrency: 64,
@@ -109,6 +116,8 @@ pub enum GroupType {
 pub enum Guarantee {
     /// A crash may repeat the calls since the last commit.
     AtLeastOnce,
+    /// Outputs, retries, dead letters and offsets commit together. A crash may still repeat calls.
+    ExactlyOnce,
 }
 
 /// Which records must be handled one after another.

@@ -50,8 +50,9 @@ impl Fetcher {
 
     /// The partitions for which a fetch would give something.
     pub fn fetchable<'a>(&'a self, logs: &'a BTreeMap<PartitionId, Log>) -> impl Iterator<Item = PartitionId> + 'a {
-        let has_news =
-            |(id, cursor): &(&PartitionId, &Cursor)| !cursor.is_paused && cursor.reported_end != Some(logs[*id].end());
+        let has_news = |(id, cursor): &(&PartitionId, &Cursor)| {
+            !cursor.is_paused && cursor.reported_end != Some(logs[*id].stable_end())
+        };
         self.0.iter().filter(has_news).map(|(id, _)| *id)
     }
 
@@ -65,8 +66,8 @@ impl Fetcher {
                 Fetch::Records(records)
             }
             [] => {
-                (cursor.offset, cursor.reported_end) = (log.end(), Some(log.end()));
-                Fetch::End(log.end())
+                (cursor.offset, cursor.reported_end) = (log.stable_end(), Some(log.stable_end()));
+                Fetch::End(log.stable_end())
             }
         }
     }

@@ -148,9 +148,22 @@ impl Group {
         }
     }
 
-    /// Stores a commit. As in Kafka, neither ownership nor the offset's direction is checked.
+    /// Stores a commit, if [`Group::check`] allows it.
     pub fn commit(
         &mut self,
+        member: MemberId,
+        epoch: Option<Epoch>,
+        id: PartitionId,
+        commit: &Commit,
+    ) -> Result<(), CommitError> {
+        self.check(member, epoch, id, commit)?;
+        self.commits.insert(id, commit.clone());
+        Ok(())
+    }
+
+    /// Whether a member may commit this. As in Kafka, neither ownership nor the offset's direction is checked.
+    pub fn check(
+        &self,
         member: MemberId,
         epoch: Option<Epoch>,
         id: PartitionId,
@@ -170,10 +183,7 @@ impl Group {
             Some(_) if commit.metadata.len() > self.metadata_length_max => {
                 (CommitErrorKind::TooLarge, "metadata too large")
             }
-            Some(_) => {
-                self.commits.insert(id, commit.clone());
-                return Ok(());
-            }
+            Some(_) => return Ok(()),
         };
         Err(CommitError { kind, text: text.to_owned() })
     }

@@ -1,5 +1,7 @@
 //! One partition, as a `read_committed` consumer sees it.
 
+use std::collections::BTreeSet;
+
 use resurge_core::record::{Fetched, Payload};
 
 /// Records by offset, with gaps.
@@ -8,6 +10,8 @@ pub struct Log {
     start: i64,
     end: i64,
     records: Vec<Fetched>,
+    /// The offsets of the records whose transactions are open.
+    unsettled: BTreeSet<i64>,
 }
 
 impl Log {
@@ -21,9 +25,30 @@ impl Log {
         self.end
     }
 
-    /// The records at `offset` and after.
+    /// How far it can be read: up to the first record of an open transaction.
+    pub fn stable_end(&self) -> i64 {
+        self.unsettled.first().copied().unwrap_or(self.end)
+    }
+
+    /// The records at `offset` and after that can be read.
     pub fn from(&self, offset: i64) -> &[Fetched] {
-        &self.records[self.records.partition_point(|record| record.offset < offset)..]
+        let place = |offset| self.records.partition_point(|record| record.offset < offset);
+        &self.records[place(offset.min(self.stable_end()))..place(self.stable_end())]
+    }
+
+    /// As [`Log::append`], for a record that can't be read until it is settled.
+    pub(super) fn append_unsettled(&mut self, timestamp: i64, payload: Payload) -> i64 {
+        self.unsettled.insert(self.end);
+        self.append(timestamp, payload)
+    }
+
+    /// Adds the marker of a transaction that has these records.
+    pub(super) fn settle(&mut self, records: &[Fetched], is_committed: bool) {
+        records.iter().for_each(|record| _ = self.unsettled.remove(&record.offset));
+        if !is_committed {
+            self.records.retain(|record| records.binary_search_by_key(&record.offset, |it| it.offset).is_err());
+        }
+        self.append_hidden(1);
     }
 
     /// Adds a record, and returns its offset.
@@ -46,7 +71,7 @@ impl Log {
 
     /// Compaction: removes each record whose key comes again, and returns their offsets.
     pub fn compact(&mut self) -> Vec<i64> {
-        let mut later_keys = std::collections::BTreeSet::new();
+        let mut later_keys = BTreeSet::new();
         let superseded =
             self.records.iter().rev().filter(|record| record.payload.key().is_some_and(|key| !later_keys.insert(key)));
         let mut offsets: Vec<_> = superseded.map(|record| record.offset).collect();

@@ -3,6 +3,7 @@
 mod fetcher;
 mod group;
 mod log;
+mod transactions;
 
 use std::collections::BTreeMap;
 
@@ -11,6 +12,8 @@ use resurge_core::engine::PartitionId;
 pub use fetcher::{Fetch, Fetcher};
 pub use group::{Epoch, Group, Protocol, Step};
 pub use log::Log;
+use transactions::Coordinator;
+pub use transactions::{Producer, Transaction};
 
 /// The source topics, and the group that reads them.
 #[derive(Debug)]
@@ -21,12 +24,14 @@ pub struct Broker {
     pub journals: BTreeMap<PartitionId, Log>,
     /// The group.
     pub group: Group,
+    coordinator: Coordinator,
 }
 
 impl Broker {
     /// A broker with topics of these partition counts.
     pub fn new(partition_counts: &[usize], protocol: Protocol) -> Self {
-        let mut broker = Self { logs: BTreeMap::new(), journals: BTreeMap::new(), group: Group::new(protocol) };
+        let (logs, journals, coordinator) = Default::default();
+        let mut broker = Self { logs, journals, coordinator, group: Group::new(protocol) };
         for (topic, &count) in partition_counts.iter().enumerate() {
             (0..count).for_each(|_| _ = broker.add_partition(topic));
         }

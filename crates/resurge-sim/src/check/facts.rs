@@ -14,6 +14,7 @@ use resurge_core::verdict::Verdict;
 
 use super::Conditions;
 use super::journal::{Change, Journal};
+use super::publications::Publications;
 use crate::history::{Ending, Event, MemberId, Position};
 
 pub(super) struct Facts<'a> {
@@ -33,6 +34,8 @@ pub(super) struct Facts<'a> {
     /// By member and topic.
     pub guards: BTreeMap<(MemberId, usize), Guard>,
     pub last_success: Option<Time>,
+    /// `None` under at-least-once.
+    pub publications: Option<Publications>,
 }
 
 #[derive(Default)]
@@ -130,6 +133,7 @@ impl<'a> Facts<'a> {
             change: Change::default(),
             guards: BTreeMap::new(),
             last_success: None,
+            publications: conditions.plan.transactions.as_ref().map(|_| Publications::default()),
         }
     }
 
@@ -193,6 +197,10 @@ impl<'a> Facts<'a> {
     }
 
     pub fn apply(&mut self, now: Time, event: &Event) {
+        if let Some(publications) = &mut self.publications {
+            let lane = if let Event::Published(position, _) = event { self.records[position].lane } else { None };
+            publications.apply(event, lane.map(|(lane, _)| lane));
+        }
         match *event {
             Event::Produced(position, ref payload) => self.add(now, position, payload),
             Event::Deleted(position) => self.void(position),
@@ -259,6 +267,12 @@ impl<'a> Facts<'a> {
             Event::Rejoined(member) => _ = self.ousted.remove(&member),
             Event::Stopping(member) => _ = self.stopping.insert(member),
             Event::Appended(id, _) => self.partition(id).last_activity = now,
+            Event::Rejected(position) => {
+                let record = self.record(position);
+                (record.was_invalid, record.is_recounted, record.is_passable) = (true, true, true);
+                record.failures_counted += 1;
+            }
+            Event::Published(..) | Event::Transacted => {}
             Event::Trimmed(..) | Event::FellOut(_) | Event::Stopped(..) | Event::Note(_) => {}
         }
     }

@@ -6,6 +6,7 @@
 mod facts;
 mod journal;
 mod promises;
+mod publications;
 
 use std::fmt;
 
@@ -55,7 +56,7 @@ struct Breach(Option<Position>, String);
 /// Sees the facts up to an event, and that event; or `None` at the end, when everything should have settled.
 type Checker = fn(&Facts<'_>, Time, Option<&Event>) -> Result<(), Breach>;
 
-const PROMISES: [(&str, Checker); 10] = [
+const PROMISES: [(&str, Checker); 11] = [
     ("no loss", promises::no_loss),
     ("key order", promises::key_order),
     ("bounded attempts", promises::bounded_attempts),
@@ -63,6 +64,7 @@ const PROMISES: [(&str, Checker); 10] = [
     ("no bystanders", promises::no_bystanders),
     ("stays in the group", promises::stays_in_the_group),
     ("clean hand-over", promises::clean_hand_over),
+    ("exactly once", publications::exactly_once),
     ("bounded memory", promises::bounded_memory),
     ("faithful copies", promises::faithful_copies),
     ("never silently stuck", promises::never_silently_stuck),
@@ -70,11 +72,20 @@ const PROMISES: [(&str, Checker); 10] = [
 
 /// Judges a history that ends once the faults have stopped and the group has had time to settle.
 pub fn check(conditions: Conditions<'_>, history: &[(Time, Event)]) -> Result<(), Violation> {
+    check_some(conditions, history, |_| true)
+}
+
+/// As [`check`], for a history that has the evidence for only some promises. `is_judged` gets each one's name.
+pub fn check_some(
+    conditions: Conditions<'_>,
+    history: &[(Time, Event)],
+    is_judged: impl Fn(&str) -> bool,
+) -> Result<(), Violation> {
     let mut facts = Facts::new(conditions);
     let end = history.last().map(|(time, _)| (*time, None));
     for (index, (time, event)) in history.iter().map(|(time, event)| (*time, Some(event))).chain(end).enumerate() {
         event.into_iter().for_each(|event| facts.prepare(event));
-        for (promise, checker) in PROMISES {
+        for (promise, checker) in PROMISES.into_iter().filter(|(promise, _)| is_judged(promise)) {
             checker(&facts, time, event).map_err(|Breach(position, detail)| Violation {
                 promise,
                 index,

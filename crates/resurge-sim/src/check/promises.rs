@@ -21,7 +21,7 @@ const STOP_GRACE: Duration = Duration::from_secs(2);
 /// Times are cut to microseconds on their way.
 const ROUNDING: Duration = Duration::from_micros(2);
 
-type Checked = Result<(), Breach>;
+pub(super) type Checked = Result<(), Breach>;
 
 macro_rules! require {
     ($holds:expr, $position:expr, $($detail:tt)*) => {
@@ -30,6 +30,7 @@ macro_rules! require {
         }
     };
 }
+pub(super) use require;
 
 /// The call that `event` starts, if an owner starts it.
 fn owners_call(facts: &Facts<'_>, event: Option<&Event>) -> Option<(Position, u32)> {

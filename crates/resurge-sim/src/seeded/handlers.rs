@@ -22,6 +22,8 @@ pub(super) struct Script {
     pub trouble: Trouble,
     pub call_time_max: Duration,
     pub outputs: usize,
+    /// The size of its last output's value.
+    pub output_bytes: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -74,7 +76,10 @@ impl Scripted {
             return Some((self.dead_until.since(now), failure.verdict(Verdict::Unavailable).death().into()));
         }
         if script.failures == 0 {
-            let output = |index: usize| Output::to("out").header(OUTPUT_INDEX_HEADER, index.to_string());
+            let output = |index: usize| {
+                let value = vec![0; if index + 1 == script.outputs { script.output_bytes } else { 0 }];
+                Output::to("out").value(value).header(OUTPUT_INDEX_HEADER, index.to_string())
+            };
             return Some((takes, Outcome::Handled((0..script.outputs).map(output).collect())));
         }
         script.failures -= 1;

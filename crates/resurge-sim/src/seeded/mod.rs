@@ -20,6 +20,9 @@ use crate::world::{Fault, World, start_time};
 use handlers::Scripted;
 use scenario::{Happening, Scenario};
 
+/// The seeds from this one on run under exactly-once.
+pub const EXACTLY_ONCE: u64 = 1_000_000_000_000;
+
 /// How often dead members are replaced, and statuses read.
 const SUPERVISION_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -60,6 +63,10 @@ pub struct Totals {
     pub outages: u64,
     /// Dead letters of records that killed a process.
     pub killers: u64,
+    /// Outputs and dead letters that transactions committed.
+    pub published: u64,
+    /// Outputs that were refused for good.
+    pub rejected: u64,
 }
 
 impl Totals {
@@ -73,6 +80,8 @@ impl Totals {
                     self.killers += u64::from(*reason == Reason::Crash);
                 }
                 Event::Appended(..) => self.entries += 1,
+                Event::Published(..) => self.published += 1,
+                Event::Rejected(_) => self.rejected += 1,
                 Event::Trimmed(..) => self.trims += 1,
                 Event::Guarded(_, _, true) => self.outages += 1,
                 Event::Assigned(..) => self.take_overs += 1,
@@ -265,6 +274,7 @@ impl<'a> Play<'a> {
             (Happening::Crash(steps), Some(member)) => world.inject(Fault::Crash(member, *steps)),
             (Happening::Freeze(lasts), Some(member)) => world.inject(Fault::Freeze(member, *lasts)),
             (Happening::Evict(is_unreported), Some(member)) => world.inject(Fault::Evict(member, *is_unreported)),
+            (Happening::TakeId, Some(member)) => world.inject(Fault::TakeId(member)),
             (_, None) => {}
         }
     }

@@ -8,9 +8,10 @@ use std::time::Duration;
 use resurge_core::plan::Plan;
 use resurge_core::progress::LENGTH_MAX;
 use resurge_core::record::{Headers, Payload};
-use resurge_core::settings::{GiveUp, Layout, Ordering, Rate, Retry, Rule, Settings, Start};
+use resurge_core::settings::{GiveUp, Guarantee, Layout, Ordering, Rate, Retry, Rule, Settings, Start};
 use resurge_core::verdict::Verdict;
 
+use super::EXACTLY_ONCE;
 use super::handlers::{RULED_ERROR, Script, Trouble};
 use crate::broker::Protocol;
 use crate::world::{Fault, Timing};
@@ -41,13 +42,15 @@ pub(super) enum Happening {
     Crash(u32),
     Freeze(Duration),
     Evict(bool),
+    TakeId,
     HandlerOutage(Duration, Verdict),
     Retention,
     Compaction,
     Cluster(Fault),
 }
 
-struct Draw(fastrand::Rng);
+/// With whether the guarantee is exactly-once.
+struct Draw(fastrand::Rng, bool);
 
 impl Draw {
     fn percent(&mut self, chance: u32) -> bool {
@@ -108,6 +111,13 @@ impl Draw {
             (rule.error, rule.backoff) = (Some(RULED_ERROR.to_owned()), self.retry());
             settings.rule.push(rule);
         }
+        if self.1 {
+            settings.guarantee = Guarantee::ExactlyOnce;
+            settings.commit_interval = Some(self.one_of(&[0, 100, 100, 700].map(Duration::from_millis)));
+            settings
+                .kafka
+                .insert("transaction.timeout.ms".to_owned(), self.one_of(&["2000", "10000"]).to_owned().into());
+        }
         settings
     }
 
@@ -136,6 +146,7 @@ impl Draw {
             trouble,
             call_time_max: if self.percent(10) { 20 * call_time_max } else { call_time_max },
             outputs,
+            output_bytes: if self.1 && self.percent(5) { 200 } else { 0 },
         }
     }
 
@@ -147,8 +158,10 @@ impl Draw {
         span: Duration,
         value_bytes: usize,
     ) -> Vec<(Duration, Happening)> {
-        let (call_time_max, emitting) =
-            (self.one_of(&[0, 5, 50, 300].map(Duration::from_millis)), self.one_of(&[0, 0, 30]));
+        let (call_time_max, emitting) = (
+            self.one_of(&[0, 5, 50, 300].map(Duration::from_millis)),
+            self.one_of(if self.1 { &[30, 70, 100] } else { &[0, 0, 30] }),
+        );
         let (backlog, killing) = (self.one_of(&[0, 30, 100]), if count < 1000 && self.percent(10) { 10 } else { 0 });
         let record = |_| {
             let (route, mut headers) = (self.0.usize(..keys), Headers::default());
@@ -186,7 +199,10 @@ impl Draw {
             17 => Happening::Evict(false),
             18 | 19 => Happening::Cluster(Fault::JournalReads(lasts)),
             20 => Happening::Cluster(Fault::ParkedBytesMax(self.one_of(&[30, 1020]))),
-            _ => Happening::Cluster(Fault::DeleteDeadLetterTopic),
+            21 => Happening::Cluster(Fault::DeleteDeadLetterTopic),
+            22 | 23 => Happening::TakeId,
+            24 => Happening::Cluster(Fault::ExpireIds),
+            _ => Happening::Cluster(Fault::OutputBytesMax(100)),
         }
     }
 }
@@ -194,11 +210,12 @@ impl Draw {
 /// What a record takes beyond its value, at the least.
 const RECORD_OVERHEAD: u64 = 150;
 
-const TROUBLE_KINDS: usize = 22;
+/// How many kinds of trouble there are, without transactions and with them.
+const TROUBLE_KINDS: [usize; 2] = [22, 26];
 
 impl Scenario {
     pub fn draw(seed: u64) -> Self {
-        let mut draw = Draw(fastrand::Rng::with_seed(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15)));
+        let mut draw = Draw(fastrand::Rng::with_seed(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15)), seed >= EXACTLY_ONCE);
         let timing = Timing {
             latency: draw.one_of(&[0, 2, 30].map(Duration::from_millis)),
             session_timeout: draw.millis(2500..=5000),
@@ -230,7 +247,7 @@ impl Scenario {
         };
 
         let chance = draw.one_of(&[15, 40, 80]);
-        let kinds: Vec<_> = (0..TROUBLE_KINDS).filter(|_| draw.percent(chance)).collect();
+        let kinds: Vec<_> = (0..TROUBLE_KINDS[usize::from(draw.1)]).filter(|_| draw.percent(chance)).collect();
         for _ in 0..if kinds.is_empty() { 0 } else { draw.0.usize(1..=12) } {
             let kind = draw.one_of(&kinds);
             happenings.push((span.mul_f64(draw.0.f64()), draw.trouble(kind)));
@@ -259,7 +276,7 @@ impl Scenario {
             protocol: draw.one_of(&[Protocol::Cooperative, Protocol::Incremental, Protocol::Eager]),
             timing,
             // So small a map takes one record at a time, which a crowd would need hours for.
-            metadata_length_max: if draw.percent(3) && !is_crowded { 190 } else { LENGTH_MAX },
+            metadata_length_max: if draw.percent(3) && !is_crowded && !draw.1 { 190 } else { LENGTH_MAX },
             members: draw.0.usize(1..=3),
             skew_max: if draw.percent(15) {
                 draw.one_of(&[Duration::from_millis(300), Duration::from_secs(3600)])
@@ -299,6 +316,7 @@ impl fmt::Display for Scenario {
             "{:?}, max_parked {max_parked}, trims every {trim_interval:?}, {outage:?}, batch {}",
             topic.journal, topic.batch
         )?;
+        self.plan.transactions.iter().try_for_each(|transactions| writeln!(f, "{transactions:?}"))?;
         topic.policy.ladders().try_for_each(|ladder| writeln!(f, "{ladder:?}"))
     }
 }

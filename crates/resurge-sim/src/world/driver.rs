@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use resurge_core::engine::{
     Action, AppendId, Assignment, Call, CallId, CommitError, Engine, Notice, Ownership, PartitionId, StopCause,
-    WriteError, WriteId,
+    TransactionError, WriteError, WriteId,
 };
 use resurge_core::record::Delivery;
 use resurge_core::time::Time;
@@ -21,6 +21,7 @@ pub(super) enum Message {
     WriteEnded(WriteId, Result<(), WriteError>),
     AppendFailed(AppendId, WriteError),
     CommitEnded(Vec<(PartitionId, CommitError)>),
+    StepEnded(Result<(), TransactionError>),
     Rebalance(Rebalance),
     Assignments(Vec<Assignment>),
     Stop,
@@ -79,6 +80,7 @@ impl<H: Handlers> World<H> {
             Message::WriteEnded(id, result) => engine.handle_write_ended(id, result),
             Message::AppendFailed(id, error) => engine.handle_append_failed(id, error),
             Message::CommitEnded(failed) => engine.handle_commit_ended(&failed),
+            Message::StepEnded(result) => engine.handle_step_ended(result),
             Message::Rebalance(rebalance) => self.queue_rebalance(member, engine, rebalance),
             Message::Assignments(assignments) => engine.handle_assigned(&assignments),
             Message::Stop => {
@@ -127,6 +129,7 @@ impl<H: Handlers> World<H> {
             Action::StopReading(reading, id) => self.members[member].journals.readers[reading as usize].release(id),
             Action::Trim(id, before) => self.send_trim(member, id, before),
             Action::Commit(commits) => self.send_commit(member, commits),
+            Action::Transaction(step) => self.take_step(member, step),
             Action::Cancel(ownership) => self.cancel(member, ownership),
             Action::CreateTopics => self.troubles.dead_letter_topic_is_missing = false,
             Action::Notice(notice) => self.announce(member, &notice),
@@ -159,9 +162,11 @@ impl<H: Handlers> World<H> {
             Notice::JournalFailed(source, error) => self.note(|| format!("m{member}'s journal of {source}: {error}")),
             Notice::ParkedLost(source, _) => panic!("m{member} misses parked records of {source}"),
             Notice::Held(incident, reason) => self.note(|| format!("m{member} holds {}: {reason}", incident.delivery)),
-            Notice::WriteFailed(delivery, _, error) => {
-                self.note(|| format!("m{member}'s write for {delivery} fails: {error}"))
+            Notice::WriteFailed(source, offset, _, error) => {
+                self.note(|| format!("m{member}'s write for {source}@{offset} fails: {error}"))
             }
+            Notice::TransactionFailed(error) => self.note(|| format!("m{member}'s transaction fails: {}", error.text)),
+            Notice::Resuming(cause) => self.note(|| format!("m{member} resumes from what is committed: {cause}")),
             Notice::CommitFailed(error) => self.note(|| format!("m{member}'s commit fails: {}", error.text)),
             Notice::FetchFailed(source, error) => self.note(|| format!("m{member}'s fetch of {source} fails: {error}")),
             Notice::Uncommitted(source) => {

@@ -31,6 +31,12 @@ pub enum Fault {
     JournalReads(Duration),
     /// From now on the retry topics take no record of more than this many bytes.
     ParkedBytesMax(usize),
+    /// From now on the topics that handlers emit to take no record of more than this many bytes, in a transaction.
+    OutputBytesMax(usize),
+    /// Another producer takes the member's transactional id.
+    TakeId(MemberId),
+    /// The brokers forget the transactional ids that are between transactions.
+    ExpireIds,
     /// The dead-letter topic is deleted.
     DeleteDeadLetterTopic,
     /// Retention removes the partition's records before this offset.
@@ -52,6 +58,9 @@ impl fmt::Display for Fault {
             Self::Fetches(lasts) => write!(f, "fetched batches may be corrupt for {}", Human(lasts)),
             Self::JournalReads(lasts) => write!(f, "the retry topics are read slowly for {}", Human(lasts)),
             Self::ParkedBytesMax(bytes) => write!(f, "the retry topics take no record of over {bytes} bytes"),
+            Self::OutputBytesMax(bytes) => write!(f, "the output topics take no record of over {bytes} bytes"),
+            Self::TakeId(member) => write!(f, "another producer takes m{member}'s transactional id"),
+            Self::ExpireIds => write!(f, "idle transactional ids expire"),
             Self::DeleteDeadLetterTopic => write!(f, "the dead-letter topic is deleted"),
             Self::Retention(id, before) => write!(f, "retention empties {} up to offset {before}", Named(id)),
             Self::Compaction(id) => write!(f, "{} is compacted", Named(id)),
@@ -68,6 +77,7 @@ pub(super) struct Troubles {
     pub fetches: Time,
     pub journal_reads: Time,
     pub parked_bytes_max: Option<usize>,
+    pub output_bytes_max: Option<usize>,
     /// By then, no request that met trouble is still under way.
     pub aftermath: Time,
     pub dead_letter_topic_is_missing: bool,
@@ -100,6 +110,10 @@ impl<H: Handlers> World<H> {
             Fault::Writes(lasts) => {
                 prolong(&mut self.troubles.writes, lasts);
                 prolong(&mut self.troubles.aftermath, lasts + 4 * DELAY_MAX);
+                // One slow write holds up its whole transaction.
+                if self.members.iter().any(|member| member.plan.transactions.is_some()) {
+                    self.hinder(lasts);
+                }
             }
             Fault::Fetches(lasts) => {
                 prolong(&mut self.troubles.fetches, lasts);
@@ -110,6 +124,15 @@ impl<H: Handlers> World<H> {
                 self.hinder(lasts);
             }
             Fault::ParkedBytesMax(bytes) => self.troubles.parked_bytes_max = Some(bytes),
+            Fault::OutputBytesMax(bytes) => self.troubles.output_bytes_max = Some(bytes),
+            Fault::TakeId(member) => {
+                self.take_id(member);
+                self.hinder(Duration::ZERO);
+            }
+            Fault::ExpireIds => {
+                self.broker.expire_ids();
+                self.hinder(Duration::ZERO);
+            }
             Fault::DeleteDeadLetterTopic => self.troubles.dead_letter_topic_is_missing = true,
             Fault::Retention(partition, before) => {
                 let offsets = self.broker.log(partition).delete_before(before);

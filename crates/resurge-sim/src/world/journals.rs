@@ -8,6 +8,7 @@ use resurge_core::time::Time;
 
 use super::driver::Message;
 use super::network::{DELAY_MAX, Fate, Request};
+use super::transactions::Item;
 use super::{Handlers, Scheduled, World};
 use crate::broker::{Fetch, Fetcher};
 use crate::history::{Event, MemberId};
@@ -26,9 +27,19 @@ pub(super) struct JournalClients {
     arrives_at: Time,
 }
 
+pub(super) fn stored_form(append: &Append) -> Payload {
+    let mut headers = Headers::default();
+    append.headers().for_each(|header| headers.push(header.name, header.value));
+    Payload::new(append.payload.key(), append.payload.value(), &headers)
+}
+
 impl<H: Handlers> World<H> {
     pub(super) fn send_appends(&mut self, member: MemberId, id: PartitionId, appends: Vec<Append>) {
         for append in appends {
+            if self.members[member].plan.transactions.is_some() {
+                self.send_in_transaction(member, Item::Append(id, append));
+                continue;
+            }
             // A run has many entries, and most runs should get some way.
             let is_troubled = self.now < self.troubles.writes && self.rng.bool();
             let fate = self.draw_fate(is_troubled);
@@ -60,10 +71,7 @@ impl<H: Handlers> World<H> {
         if fate == Fate::Failed {
             return self.fail_append(member, append, WriteErrorKind::Other, "not enough replicas");
         }
-        let mut headers = Headers::default();
-        append.headers().for_each(|header| headers.push(header.name, header.value));
-        let payload = Payload::new(append.payload.key(), append.payload.value(), &headers);
-        let timestamp = self.now.millis() as i64;
+        let (payload, timestamp) = (stored_form(append), self.now.millis() as i64);
         let offset = self.broker.journal(id).append(timestamp, payload.clone());
         self.record(Event::Appended(id, Fetched { offset, timestamp, payload }));
         self.wake_all();

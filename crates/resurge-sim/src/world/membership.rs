@@ -6,12 +6,16 @@ use resurge_core::engine::{Assignment, Engine, PartitionId};
 use resurge_core::settings::Start;
 
 use super::driver::Message;
+use super::network::Request;
 use super::{Handlers, Scheduled, World};
 use crate::broker::Step;
 use crate::history::{Event, MemberId, Named};
 
 /// The longest that a client goes on without noticing that it was evicted.
 const NOTICE_TIME_MAX: Duration = Duration::from_secs(4);
+
+/// A client asks again this often while an open transaction has a partition's offset.
+const UNSTABLE_DELAY: Duration = Duration::from_millis(100);
 
 pub(super) enum Rebalance {
     /// The group's step, with the member's count of joins then.
@@ -73,10 +77,7 @@ impl<H: Handlers> World<H> {
 
     fn begin_rebalance(&mut self, member: MemberId, engine: &mut Engine) {
         match self.members[member].rebalances.front() {
-            Some(Rebalance::Step(Step::Assign(ids), _)) => {
-                let assignments = self.survey(member, ids);
-                self.travel(Scheduled::Deliver(member, Message::Assignments(assignments)));
-            }
+            Some(Rebalance::Step(Step::Assign(ids), _)) => self.send_survey(member, ids.clone()),
             Some(Rebalance::Step(Step::Revoke(ids), _)) => {
                 let ids = ids.clone();
                 self.note(|| format!("m{member} is asked for {}", names(&ids)));
@@ -88,6 +89,14 @@ impl<H: Handlers> World<H> {
             }
             Some(Rebalance::Unsubscribed) => engine.handle_revoked(&self.members[member].fetcher.partitions()),
             None => {}
+        }
+    }
+
+    pub(super) fn send_survey(&mut self, member: MemberId, ids: Vec<PartitionId>) {
+        if ids.iter().all(|&id| self.broker.is_stable(id)) {
+            self.travel(Scheduled::Deliver(member, Message::Assignments(self.survey(member, &ids))));
+        } else {
+            self.schedule(self.now + UNSTABLE_DELAY, Scheduled::Request(member, Request::Survey(ids)));
         }
     }
 

@@ -7,6 +7,7 @@ mod faults;
 mod journals;
 mod membership;
 mod network;
+mod transactions;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -106,6 +107,8 @@ enum Scheduled {
     /// The broker evicts the member, if it still waits for the same thing: see [`Member::waits`].
     Evict(MemberId, u64),
     Wake(MemberId),
+    /// The transaction of this number times out, if it is still open.
+    TimeOut(u64),
 }
 
 /// A record, and the ownership under which a call or a write for it began.
@@ -133,6 +136,7 @@ struct Member {
     wake_at: Time,
     fetcher: Fetcher,
     journals: JournalClients,
+    transactional: transactions::Client,
     /// The first is with the engine.
     rebalances: VecDeque<Rebalance>,
     calls: BTreeMap<CallId, Running>,
@@ -197,6 +201,7 @@ impl<H: Handlers> World<H> {
             wake_at: self.now,
             fetcher: Fetcher::default(),
             journals: JournalClients::default(),
+            transactional: transactions::Client::default(),
             rebalances: VecDeque::new(),
             calls: BTreeMap::new(),
             tenures: BTreeMap::new(),
@@ -301,6 +306,11 @@ impl<H: Handlers> World<H> {
             Scheduled::Join(member) => self.join(member),
             Scheduled::Evict(member, waits) if self.members[member].waits == waits => self.evict(member, false),
             Scheduled::Evict(..) => {}
+            Scheduled::TimeOut(number) if self.broker.time_out(number) => {
+                self.note(|| "a transaction times out".to_owned());
+                self.wake_all();
+            }
+            Scheduled::TimeOut(_) => {}
             Scheduled::Wake(member) => self.members[member].wake_at = self.now,
         }
     }

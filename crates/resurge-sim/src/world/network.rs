@@ -11,6 +11,7 @@ use resurge_core::record::{Headers, Payload};
 use resurge_core::verdict::Reason;
 
 use super::driver::Message;
+use super::transactions::{Item, Leg};
 use super::{Handlers, Origin, Scheduled, World};
 use crate::broker::Epoch;
 use crate::history::{Event, MemberId, Position};
@@ -27,6 +28,9 @@ pub(super) enum Request {
     WriteArrives(WriteId, Write, Origin, Fate),
     AppendArrives(PartitionId, Append, Fate),
     TrimArrives(PartitionId, i64),
+    /// A member asks for these partitions' commits again.
+    Survey(Vec<PartitionId>),
+    Transactional(Leg),
 }
 
 /// What befalls one request.
@@ -73,6 +77,9 @@ impl<H: Handlers> World<H> {
     pub(super) fn send_write(&mut self, member: MemberId, id: WriteId, engine: &Engine) {
         let (partition, offset) = engine.write(id).source;
         let origin = self.members[member].origin(Position { partition, offset });
+        if self.members[member].plan.transactions.is_some() {
+            return self.send_in_transaction(member, Item::Write(id, engine.write(id).clone(), origin));
+        }
         let (write, fate) = (engine.write(id).clone(), self.draw_fate(self.now < self.troubles.writes));
         if fate == Fate::Late {
             self.deliver(member, Message::WriteEnded(id, Err(write_error("timed out", false))));
@@ -92,6 +99,8 @@ impl<H: Handlers> World<H> {
             }
             Request::CommitArrives(commits, epoch, fate) => self.store_commits(member, &commits, epoch, fate),
             Request::AppendArrives(id, append, fate) => self.store_append(member, id, &append, fate),
+            Request::Survey(ids) => self.send_survey(member, ids),
+            Request::Transactional(leg) => self.serve_leg(member, leg),
             Request::TrimArrives(id, before) => self.trim(id, before),
             Request::WriteArrives(id, write, origin, fate) => self.store_write(member, id, &write, origin, fate),
         }
@@ -119,18 +128,21 @@ impl<H: Handlers> World<H> {
         self.travel(Scheduled::Deliver(member, answer));
     }
 
+    pub(super) fn record_write(&mut self, member: MemberId, write: &Write, origin: Origin, fate: Fate) {
+        self.record(stored(write, origin.position));
+        let state = &self.members[member];
+        let is_owners = !state.is_ousted && state.still_has(origin);
+        // The record has ended, and its owner doesn't know.
+        if matches!(fate, Fate::AnswerLost | Fate::Late) || !is_owners {
+            self.record(Event::Disrupted(origin.position.partition));
+        }
+    }
+
     fn store_write(&mut self, member: MemberId, id: WriteId, write: &Write, origin: Origin, fate: Fate) {
-        let position = origin.position;
         let is_missing = write.kind == WriteKind::DeadLetter && self.troubles.dead_letter_topic_is_missing;
         if !is_missing && fate != Fate::Failed {
             self.handlers.stored(self.now, write);
-            self.record(stored(write, position));
-            let state = &self.members[member];
-            let is_owners = !state.is_ousted && state.still_has(origin);
-            // The record has ended, and its owner doesn't know.
-            if matches!(fate, Fate::AnswerLost | Fate::Late) || !is_owners {
-                self.record(Event::Disrupted(position.partition));
-            }
+            self.record_write(member, write, origin, fate);
         }
         let result = match fate {
             Fate::Late => return,
@@ -144,7 +156,7 @@ impl<H: Handlers> World<H> {
 }
 
 /// A dead letter is read as any tool would read it: by its headers.
-fn stored(write: &Write, source: Position) -> Event {
+pub(super) fn stored(write: &Write, source: Position) -> Event {
     let text = |name: &str| {
         let value =
             write.headers().filter(|header| header.name == name.as_bytes()).last().and_then(|header| header.value);

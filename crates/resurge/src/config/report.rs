@@ -39,12 +39,14 @@ pub(super) struct Source {
     pub fillings: super::interpolate::Fillings,
 }
 
-const TOP_LEVEL_KEYS: [&str; 11] = [
+const TOP_LEVEL_KEYS: [&str; 13] = [
     "brokers",
     "group",
     "topics",
     "group_type",
     "guarantee",
+    "transactional_id",
+    "commit_interval",
     "ordering",
     "start",
     "concurrency",

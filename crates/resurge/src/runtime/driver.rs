@@ -19,6 +19,7 @@ use super::assignment::Surveyor;
 use super::journals::Journals;
 use super::keeper::Keeper;
 use super::startup::Started;
+use super::transactions::Transactions;
 use super::workers::Workers;
 use super::writer::Writer;
 use super::{Bell, Event, Hooks, Setup};
@@ -81,7 +82,9 @@ impl Driver {
         let Started { kafka, mut consumer, sources, batch_bytes } = started;
         let refused = |error| config.explain_properties(&plan, error);
         let first = if plan.topics[0].journal.is_some() { Purpose::Journals } else { Purpose::DeadLetters };
-        let writer = Writer::new(kafka.clone(), batch_bytes, first, bell.for_confirmations()).map_err(refused)?;
+        let transactions = Transactions::spawn(&plan, consumer.lookup(), handle.events.clone());
+        let mut writer = Writer::new(kafka.clone(), batch_bytes, bell.for_confirmations(), transactions);
+        writer.check_properties(first).map_err(refused)?;
         let journals = Journals::new(kafka.clone(), &plan, bell.for_entries()).map_err(refused)?;
         let keeper = Keeper::spawn(kafka, plan.clone(), consumer.lookup(), sources.clone());
         let surveyor = Surveyor::new(consumer.lookup(), plan.clone(), sources, handle.events.clone());
@@ -121,6 +124,7 @@ impl Driver {
             Some(StopCause::Requested) => return Poll::Ready(Ok(())),
             Some(StopCause::Failure(incident)) => return Poll::Ready(Err(Error::Stopped(incident))),
             Some(StopCause::Journal(message)) => return Poll::Ready(Err(Error::Topic(message))),
+            Some(StopCause::Transactions(message)) => return Poll::Ready(Err(Error::Kafka(message))),
             Some(StopCause::Drained(owned, all)) => {
                 if owned < all {
                     tracing::warn!(
@@ -193,6 +197,11 @@ impl Driver {
             Event::Group(GroupEvent::Fatal(error)) => return Err(error.into()),
             Event::Assignments(assignments) => self.engine.handle_assigned(&assignments),
             Event::Described(topic, facts) => self.engine.handle_topic_described(topic, facts.id, facts.partitions),
+            Event::StepEnded(result) => {
+                // The writes that failed before the step did are part of why.
+                self.writer.report(&mut self.engine);
+                self.engine.handle_step_ended(result);
+            }
             Event::StopNow => self.engine.handle_stop_urged(),
             Event::Status(asker) => self.askers.push(asker),
             Event::Stop => {
@@ -250,7 +259,11 @@ impl Driver {
                 Action::Pause(id) => self.consumer.pause(id),
                 Action::Resume(id, offset) => self.consumer.resume([(id, offset)])?,
                 Action::Write(id) => {
-                    if let Err(error) = self.writer.send(id, self.engine.write(id)) {
+                    let write = self.engine.write(id);
+                    if self.plan.settings.create_topics && self.writer.is_first_for_topic(write) {
+                        self.keeper.mention(write.topic.clone());
+                    }
+                    if let Err(error) = self.writer.send(id, write) {
                         self.engine.handle_write_ended(id, Err(error));
                     }
                 }
@@ -266,6 +279,7 @@ impl Driver {
                             .handle_commit_ended(&Vec::from_iter(commits.iter().map(|(id, _)| (*id, error.clone()))));
                     }
                 }
+                Action::Transaction(step) => self.writer.take_step(step)?,
                 Action::Cancel(ownership) => self.workers.cancel(ownership),
                 Action::CreateTopics => self.keeper.create_topics(),
                 Action::Notice(notice) => self.hooks.announce(&notice),

@@ -16,6 +16,7 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(600);
 
 enum Chore {
     CreateTopics,
+    Mention(Arc<str>),
     Trim(Arc<str>, i32, i64),
 }
 
@@ -25,14 +26,20 @@ impl Keeper {
     pub fn spawn(config: kafka::Config, plan: Arc<Plan>, lookup: Lookup, mut sources: Vec<TopicFacts>) -> Self {
         let (sender, chores) = mpsc::channel();
         thread::spawn(move || {
-            let mut warn_at = Instant::now();
+            let (mut warn_at, mut emitted) = (Instant::now(), Vec::new());
             while let Ok(first) = chores.recv() {
-                let (mut must_create, mut trims) = (false, BTreeMap::new());
+                let (mut must_create, mut trims, mentioned) = (false, BTreeMap::new(), emitted.len());
                 for chore in [first].into_iter().chain(chores.try_iter()) {
                     match chore {
                         Chore::CreateTopics => must_create = true,
+                        Chore::Mention(topic) => emitted.push(topic),
                         Chore::Trim(topic, partition, before) => drop(trims.insert((topic, partition), before)),
                     }
+                }
+                let topics = &emitted[if must_create { 0 } else { mentioned }..];
+                if !topics.is_empty() {
+                    // If it fails, the write does too, and says why.
+                    Admin::mention(&config, topics.iter().map(|topic| &**topic)).ok();
                 }
                 if must_create && let Err(error) = create_topics(&config, &plan, &lookup, &mut sources) {
                     tracing::warn!(%error, "can't create a missing topic or partition; `resurge topics` lists them");
@@ -54,6 +61,11 @@ impl Keeper {
 
     pub fn create_topics(&self) {
         self.0.send(Chore::CreateTopics).ok();
+    }
+
+    /// Lets the brokers create a topic that a handler emits to, now and whenever topics are missing.
+    pub fn mention(&self, topic: Arc<str>) {
+        self.0.send(Chore::Mention(topic)).ok();
     }
 
     pub fn trim(&self, topic: Arc<str>, partition: i32, before: i64) {

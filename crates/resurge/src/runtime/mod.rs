@@ -7,6 +7,7 @@ mod journals;
 mod keeper;
 mod notices;
 pub(crate) mod startup;
+mod transactions;
 mod worker;
 pub(crate) mod workers;
 mod writer;
@@ -15,7 +16,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use resurge_core::engine::{Assignment, LEAVE_TIME, Status};
+use resurge_core::engine::{Assignment, LEAVE_TIME, Status, TransactionError};
 use resurge_core::plan::Plan;
 use resurge_core::topics::TopicFacts;
 use resurge_kafka::GroupEvent;
@@ -32,6 +33,7 @@ pub(crate) enum Event {
     Group(GroupEvent),
     Assignments(Vec<Assignment>),
     Described(usize, TopicFacts),
+    StepEnded(Result<(), TransactionError>),
     Status(oneshot::Sender<Status>),
     Stop,
     StopNow,

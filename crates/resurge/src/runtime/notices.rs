@@ -4,7 +4,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
-use resurge_core::engine::{CommitErrorKind, DeadLettered, Incident, Notice, Recovered, Retrying};
+use resurge_core::engine::{
+    CommitErrorKind, DeadLettered, Incident, Notice, Recovered, Retrying, TransactionError,
+    TransactionErrorKind as Kind,
+};
 use resurge_core::time::Human;
 use resurge_core::verdict::Failure;
 use tracing::{debug, error, info, warn};
@@ -96,13 +99,30 @@ fn log(notice: &Notice) {
         Notice::ParkedLost(source, count) => {
             error!(partition = %source, "about {count} parked records were deleted from the retry topic, and are lost; the source may still have them");
         }
-        Notice::WriteFailed(delivery, topic, error) => {
-            error!(position = %delivery, %topic, %error, "a write failed; the record's key waits while it is sent again");
+        Notice::WriteFailed(source, offset, topic, error) => {
+            error!(position = %format_args!("{source}@{offset}"), %topic, %error, "a write failed; the record's key waits while it is sent again");
         }
         Notice::CommitFailed(error) if error.kind == CommitErrorKind::Rebalancing => {
             debug!(error = %error.text, "a commit met a rebalance");
         }
         Notice::CommitFailed(error) => warn!(error = %error.text, "a commit failed"),
+        Notice::TransactionFailed(TransactionError { kind, text: error, .. }) => match kind {
+            Kind::Fenced => {
+                warn!(%kind, %error, "the producer was fenced, by a timeout or by another with its id; replacing it")
+            }
+            Kind::InvalidEpoch => warn!(%kind, %error, "the producer's epoch is no longer valid; replacing it"),
+            Kind::ExpiredId => warn!(%kind, %error, "the transactional id has expired; replacing the producer"),
+            Kind::Abortable => warn!(%kind, %error, "a transaction is aborted, and what it held is sent again"),
+            Kind::CommitTimeout => warn!(%kind, %error, "a commit timed out with its outcome unknown; asking again"),
+            Kind::Network => warn!(%kind, %error, "a transaction's coordinator can't be reached; trying again"),
+            Kind::Rebalancing => info!(%kind, %error, "a transaction met a rebalance, and is sent again"),
+            Kind::Evicted => warn!(%kind, %error, "the group refused a transaction, as this member is out of it"),
+            Kind::Denied | Kind::Unsupported => error!(%kind, %error, "transactions can't go on"),
+        },
+        Notice::Resuming(cause) => warn!("{cause}; joining the group again, to resume from what is committed"),
+        Notice::FailuresForgotten(source) => {
+            warn!(partition = %source, "the progress map is full, so a take-over now would give some records fresh attempts");
+        }
         Notice::FetchFailed(source, error) => error!(partition = %source, %error, "a fetch failed; trying again"),
         Notice::OffsetsLost(source, lost) => {
             let (first, last) = (lost.start, lost.end - 1);

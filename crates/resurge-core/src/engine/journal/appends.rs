@@ -64,6 +64,19 @@ impl Outbox {
     pub fn is_sending(&self) -> bool {
         !self.sent.is_empty()
     }
+
+    pub fn has_ended(&self) -> bool {
+        !self.ended.is_empty()
+    }
+
+    pub fn sent_as_done(&self) -> impl Iterator<Item = u32> {
+        // They lead their run.
+        self.sent
+            .iter()
+            .map_while(|sent| if let Sent::Done(slots) = sent { Some(slots) } else { None })
+            .flatten()
+            .copied()
+    }
 }
 
 impl Journal {
@@ -202,18 +215,22 @@ impl Partition {
 }
 
 impl Engine {
-    pub(super) fn drive_appends(&mut self, ownership: Ownership) {
+    /// Lets go of the ended records that the journal never had, once it has all that it needs of those before them.
+    pub(super) fn release_unparked(&mut self, ownership: Ownership) {
         let partition = self.partitions.expect(ownership);
-        if partition.journal.outbox.is_sending() {
-            return;
-        }
-        while let Some(&slot) = partition.journal.outbox.ended.front()
+        while !partition.journal.outbox.is_sending()
+            && let Some(&slot) = partition.journal.outbox.ended.front()
             && partition.journal.index[slot].position == NOWHERE
         {
             partition.journal.outbox.ended.pop_front();
             partition.release_slot(slot, &mut self.memory, self.now);
             partition.schedule(&mut self.runnable);
         }
+    }
+
+    pub(super) fn drive_appends(&mut self, ownership: Ownership) {
+        self.release_unparked(ownership);
+        let partition = self.partitions.expect(ownership);
         let (Claim::Held(claim), true) = (partition.journal.claim, partition.journal.has_unsent()) else { return };
         let outbox = &mut partition.journal.outbox;
         let is_awaited = partition.is_short || partition.leaving.is_some() || self.isolation.is_active();
@@ -221,31 +238,28 @@ impl Engine {
             if !std::mem::replace(&mut outbox.has_timer, true) {
                 self.timers.push(Reverse((outbox.sent_at + PACE, Timer::Append(ownership))));
             }
-            return;
-        }
-        let may_wait = !outbox.is_behind() && partition.leaving.is_none() && !self.isolation.is_active();
-        let outboxes = self.partitions.iter().map(|partition| &partition.journal.outbox);
-        let moving = outboxes.filter(|outbox| self.now < outbox.sent_at + STALL).map(|outbox| outbox.sent_cost);
-        let is_crowded = self.memory.runs_are_full(moving.sum());
-        if may_wait && is_crowded {
+        } else if !self.send_run(ownership, claim) {
             let outbox = &mut self.partitions.expect(ownership).journal.outbox;
             if outbox.asks_at <= self.now {
                 outbox.asks_at = self.now + ROOM_PACE;
                 self.timers.push(Reverse((outbox.asks_at, Timer::Append(ownership))));
             }
-            return;
         }
-        self.send_run(ownership, claim);
     }
 
-    fn send_run(&mut self, ownership: Ownership, claim: i64) {
+    /// Returns `false` if it is to wait until other partitions' runs have left it room.
+    pub(super) fn send_run(&mut self, ownership: Ownership, claim: i64) -> bool {
         let journals = || self.partitions.iter().map(|partition| &partition.journal);
         let parked =
             |journal: &Journal| journal.parked().saturating_sub(journal.dormant.len()) + journal.outbox.sent.len();
         let room = self.plan.max_parked.min(self.memory.slots_max()).saturating_sub(journals().map(parked).sum());
-        let cost_max = self.memory.run_cost_max(journals().map(|journal| journal.outbox.sent_cost).sum());
-
+        let moving = journals().filter(|it| self.now < it.outbox.sent_at + STALL).map(|it| it.outbox.sent_cost).sum();
+        let cost_max = self.memory.run_cost_max(moving);
         let partition = self.partitions.expect(ownership);
+        let may_wait = !partition.journal.is_behind() && partition.leaving.is_none() && !self.isolation.is_active();
+        if may_wait && self.memory.runs_are_full(moving) {
+            return false;
+        }
         let guard = &mut self.guards[partition.id.topic];
         let room = if partition.leaving.is_some() { 0 } else { room.min(guard.parking_room) };
         let Partition { journal, ledger, .. } = partition;
@@ -262,7 +276,7 @@ impl Engine {
             appends.push(Append { id: AppendId(first_id + number), payload, entry });
         }
         if appends.is_empty() {
-            return;
+            return true;
         }
         self.append_count += appends.len() as u64;
         let outbox = &mut partition.journal.outbox;
@@ -270,6 +284,7 @@ impl Engine {
         (outbox.ids, outbox.sent_at, outbox.has_timer) = (first_id..self.append_count, self.now, false);
         partition.journal.tail.heard_at = self.now;
         self.actions.push_back(Action::Append(partition.id, appends));
+        true
     }
 
     /// An append has failed. A success needs no report, since an entry counts only once it is read back.
@@ -278,19 +293,32 @@ impl Engine {
             return;
         };
         let (journal, ownership) = (&mut partition.journal, partition.ownership);
-        let later = (journal.outbox.ids.end - 1 - id.0) as usize;
-        let failed = journal.outbox.sent.iter().rev().nth(later);
-        let is_run = !matches!(journal.claim, Claim::Sent(_));
-        if let (WriteErrorKind::TooLarge, Some(&Sent::Parked(slot)), true) = (error.kind, failed, is_run) {
-            journal.index[slot].stored = Stored::Refused;
-            let notice = Notice::TooLargeToPark(partition.source.clone(), journal.index[slot].offset);
-            journal.claim = Claim::Due(self.now);
-            journal.has_work = true;
-            return self.notify(notice);
+        let has_claim = matches!(journal.claim, Claim::Sent(_));
+        let later = ((journal.outbox.ids.end - 1 - id.0) as usize).checked_sub(usize::from(has_claim));
+        let failed = later.and_then(|later| journal.outbox.sent.iter().rev().nth(later));
+        self.transactions.iter_mut().for_each(|transactions| transactions.spoil());
+        match (error.kind, failed) {
+            (WriteErrorKind::Aborted, _) if self.transactions.is_some() => {}
+            (WriteErrorKind::TooLarge, Some(&Sent::Parked(slot))) => {
+                journal.index[slot].stored = Stored::Refused;
+                if self.transactions.is_none() {
+                    (journal.claim, journal.has_work) = (Claim::Due(self.now), true);
+                }
+                let notice = Notice::TooLargeToPark(partition.source.clone(), journal.index[slot].offset);
+                self.notify(notice);
+            }
+            _ => {
+                if let Some(transactions) = &mut self.transactions {
+                    transactions.blame_journal(journal, &error, self.now, self.rng.f64());
+                    self.counters.write_failures += 1;
+                    self.report_journal_error(ownership, error.text);
+                } else {
+                    self.claim_again_later(ownership, error.text);
+                }
+                if error.kind == WriteErrorKind::Missing {
+                    self.ask_for_topics();
+                }
+            }
         }
-        if error.kind == WriteErrorKind::Missing {
-            self.ask_for_topics();
-        }
-        self.claim_again_later(ownership, error.text);
     }
 }

@@ -65,7 +65,7 @@ impl Journal {
 
 impl Engine {
     pub(super) fn drive_claim(&mut self, ownership: Ownership) {
-        let Partition { journal, id, is_confirmed, leaving, source, .. } = self.partitions.expect(ownership);
+        let Partition { journal, id, is_confirmed, leaving, .. } = self.partitions.expect(ownership);
         if journal.tail.resume_at.take_if(|at| *at <= self.now).is_some() {
             self.actions.push_back(Action::Read(Reading::Tail, *id, journal.tail.next));
         }
@@ -73,33 +73,41 @@ impl Engine {
         let may_claim = if journal.is_restored() { *is_confirmed } else { leaving.is_none() };
         let is_awaited = matches!(journal.claim, Claim::Sent(_)) || journal.outbox.is_sending();
         match journal.claim {
-            Claim::Due(at) if at <= self.now && may_claim => {
-                let nonce = self.rng.u64(..);
-                let entry =
-                    Entry::Claim { nonce, topic: &source.topic, group: &self.plan.settings.group }.encode(self.now);
-                let append = Append { id: AppendId(self.append_count), payload: Payload::default(), entry };
-                journal.outbox.ids = self.append_count..self.append_count + 1;
-                (journal.claim, journal.tail.heard_at) = (Claim::Sent(nonce), self.now);
-                self.append_count += 1;
-                journal.outbox.sent_at = self.now;
-                self.actions.push_back(Action::Append(*id, vec![append]));
-            }
+            Claim::Due(at) if at <= self.now && may_claim && !journal.is_transactional => self.send_claim(ownership),
             Claim::Due(_) => {}
             Claim::Read(_) => self.commits.hurry(),
-            _ if is_awaited && self.now > journal.tail.heard_at + SILENCE_MAX => {
+            _ if is_awaited && !journal.is_sealed() && self.now > journal.tail.heard_at + SILENCE_MAX => {
                 self.claim_again_later(ownership, "what was written can't be read back".to_owned());
             }
             _ => {}
         }
     }
 
+    pub(super) fn send_claim(&mut self, ownership: Ownership) {
+        let (Partition { journal, id, source, .. }, nonce) = (self.partitions.expect(ownership), self.rng.u64(..));
+        let entry = Entry::Claim { nonce, topic: &source.topic, group: &self.plan.settings.group }.encode(self.now);
+        let append = Append { id: AppendId(self.append_count), payload: Payload::default(), entry };
+        (journal.outbox.ids, journal.outbox.sent_at) = (self.append_count..self.append_count + 1, self.now);
+        (journal.claim, journal.should_claim, journal.tail.heard_at) = (Claim::Sent(nonce), false, self.now);
+        self.append_count += 1;
+        self.actions.push_back(Action::Append(*id, vec![append]));
+    }
+
     pub(super) fn claim_again_later(&mut self, ownership: Ownership, error: String) {
-        let Partition { journal, source, .. } = self.partitions.expect(ownership);
+        let journal = &mut self.partitions.expect(ownership).journal;
+        if journal.is_transactional {
+            return self.abandon(ownership, &error);
+        }
         if !matches!(journal.claim, Claim::Due(_)) {
             self.counters.write_failures += 1;
             journal.claim = Claim::Due(self.now + rewrite_delay(journal.outbox.failures, self.rng.f64()));
             journal.outbox.failures += 1;
         }
+        self.report_journal_error(ownership, error);
+    }
+
+    pub(super) fn report_journal_error(&mut self, ownership: Ownership, error: String) {
+        let Partition { journal, source, .. } = self.partitions.expect(ownership);
         if journal.error.replace(error.clone()).as_ref() != Some(&error) {
             let notice = Notice::JournalFailed(source.clone(), error);
             self.notify(notice);
@@ -197,6 +205,9 @@ impl Engine {
             restore.is_beheaded = is_own || !matches!(read, Read::Claim(_));
             restore.is_untrimmed = record.offset == 0;
         }
+        if !matches!(read, Read::Claim(_)) {
+            journal.generations.count_entry();
+        }
         match read {
             Read::Claim(_) => self.take_claim(ownership, record.offset, is_own),
             Read::Void => {}
@@ -225,6 +236,8 @@ impl Engine {
             journal.unsend();
             partition.is_dirty = true;
             self.end_restore(ownership);
+        } else if journal.is_transactional && journal.is_restored() {
+            self.abandon(ownership, "another member has claimed it");
         } else if matches!(journal.claim, Claim::Read(_) | Claim::Committing(_) | Claim::Held(_)) {
             journal.claim = Claim::Due(self.now);
             (partition.is_confirmed, partition.is_dirty) = (false, true);

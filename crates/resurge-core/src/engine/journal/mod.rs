@@ -9,6 +9,7 @@ mod index;
 mod pages;
 mod parking;
 mod restore;
+mod sealing;
 mod sweep;
 mod trim;
 
@@ -23,6 +24,7 @@ use claims::{Claim, Tail};
 use index::Index;
 pub(super) use index::Stored;
 use restore::{Notes, Restore};
+use sealing::Seal;
 use sweep::Sweep;
 use trim::Generations;
 
@@ -48,10 +50,19 @@ pub(super) struct Journal {
     pub has_work: bool,
     /// Why it can't be written, until it can again.
     pub error: Option<String>,
+
+    is_transactional: bool,
+    seal: Option<Seal>,
+    /// Whether the next seal is to end with a new claim.
+    should_claim: bool,
+    /// Whether writes that aren't committed need its `done` in their transaction.
+    pub is_owed: bool,
+    /// Whether writes wait until it can take that.
+    pub holds_writes: bool,
 }
 
 impl Journal {
-    pub fn new(plan: Option<JournalPlan>, now: Time) -> Self {
+    pub fn new(plan: Option<JournalPlan>, is_transactional: bool, now: Time) -> Self {
         Self {
             claim: if plan.is_some() { Claim::Due(now) } else { Claim::Unneeded },
             restore: plan.is_some().then(Box::default),
@@ -67,6 +78,11 @@ impl Journal {
             loaded: 0,
             is_sharing: false,
             error: None,
+            is_transactional,
+            seal: None,
+            should_claim: false,
+            is_owed: false,
+            holds_writes: false,
         }
     }
 
@@ -92,7 +108,7 @@ impl Journal {
 
     /// Whether writing has failed too often to be worth waiting for.
     pub fn is_failing(&self) -> bool {
-        self.outbox.failures > 2
+        self.outbox.failures > 2 || (self.is_transactional && self.error.is_some())
     }
 
     /// Why it can't be read, until it can again.
@@ -116,7 +132,11 @@ impl Engine {
             if partition.leaving != Some(Leaving::Lost) {
                 let ownership = partition.ownership;
                 self.drive_claim(ownership);
-                self.drive_appends(ownership);
+                if self.transactions.is_some() {
+                    self.drive_sealing(ownership)
+                } else {
+                    self.drive_appends(ownership)
+                }
                 self.drive_trim(ownership);
                 self.drive_sweep(ownership);
             }

@@ -51,6 +51,11 @@ impl Journal {
         }
     }
 
+    /// How many records it has, as far as that is known.
+    pub fn parked_or_expected(&self) -> usize {
+        self.restore.as_ref().map_or(self.parked(), |restore| restore.expected as usize)
+    }
+
     pub(super) fn restore_anew(&mut self, now: Time) {
         (self.index, self.notes, self.generations) = (Index::new(now), Notes::default(), Generations::default());
         if let Some(restore) = &mut self.restore {

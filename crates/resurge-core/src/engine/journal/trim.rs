@@ -15,15 +15,14 @@ use crate::time::Time;
 const ENTRIES_PER_LIVE: usize = 5;
 
 /// Claims alone are trimmed only once there are this many.
-const IDLE_CLAIMS_MAX: i64 = 64;
+const IDLE_CLAIMS_MAX: usize = 64;
 
 /// A record that falls due within this long will be rewritten or done anyway.
 const SOON: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub(super) struct Generations {
-    /// The position of each one's claim, and its live entries.
-    all: VecDeque<(i64, usize)>,
+    all: VecDeque<Generation>,
     live: usize,
     look_at: Time,
     /// Entries before this position are to be appended anew.
@@ -32,13 +31,25 @@ pub(super) struct Generations {
     stragglers: Vec<u32>,
 }
 
+struct Generation {
+    claim: i64,
+    /// Counted as they are read, since transaction markers take up positions too.
+    entries: usize,
+    live: usize,
+}
+
 impl Generations {
     pub fn live(&self) -> usize {
         self.live
     }
 
     pub fn begin(&mut self, claim: i64) {
-        self.all.push_back((claim, 0));
+        self.all.push_back(Generation { claim, entries: 0, live: 0 });
+    }
+
+    /// An entry has been read, whether or not it counts.
+    pub fn count_entry(&mut self) {
+        self.all.back_mut().into_iter().for_each(|generation| generation.entries += 1);
     }
 
     /// Counts the latest entry as live.
@@ -46,14 +57,14 @@ impl Generations {
         if self.all.is_empty() {
             self.begin(position);
         }
-        self.all.back_mut().into_iter().for_each(|(_, live)| *live += 1);
+        self.all.back_mut().into_iter().for_each(|generation| generation.live += 1);
         self.live += 1;
     }
 
     pub fn forget(&mut self, position: i64) {
         if position != NOWHERE {
-            let generation = self.all.partition_point(|&(claim, _)| claim <= position) - 1;
-            self.all[generation].1 -= 1;
+            let generation = self.all.partition_point(|generation| generation.claim <= position) - 1;
+            self.all[generation].live -= 1;
             self.live -= 1;
         }
     }
@@ -78,13 +89,12 @@ impl Generations {
 
     /// Forgets the oldest generations that have no live entry, and gives the claim to trim up to.
     fn drop_dead(&mut self) -> Option<i64> {
-        let dead = self.all.iter().take(self.all.len() - 1).take_while(|(_, live)| *live == 0).count();
-        let entries = self.all[dead].0 - self.all[0].0;
-        if entries <= dead as i64 && entries < IDLE_CLAIMS_MAX {
+        let dead = self.all.iter().take(self.all.len() - 1).take_while(|generation| generation.live == 0).count();
+        if dead < IDLE_CLAIMS_MAX && self.all.iter().take(dead).all(|generation| generation.entries == 0) {
             return None;
         }
         self.all.drain(..dead);
-        Some(self.all[0].0)
+        Some(self.all[0].claim)
     }
 }
 
@@ -92,9 +102,7 @@ impl Engine {
     pub(super) fn drive_trim(&mut self, ownership: Ownership) {
         let partition = self.partitions.expect(ownership);
         let journal = &mut partition.journal;
-        let (Claim::Held(claim), Some(end), None) = (journal.claim, journal.tail.next, partition.leaving) else {
-            return;
-        };
+        let (Claim::Held(claim), None) = (journal.claim, partition.leaving) else { return };
         let generations = &mut journal.generations;
         self.actions.extend(generations.drop_dead().map(|position| Action::Trim(partition.id, position)));
         if generations.look_at == Time::default() {
@@ -104,7 +112,7 @@ impl Engine {
             return;
         }
         generations.look_at = self.now + self.plan.trim_interval;
-        let entries = (end - generations.all[0].0) as usize - generations.all.len();
+        let entries: usize = generations.all.iter().map(|generation| generation.entries).sum();
         if entries <= ENTRIES_PER_LIVE * generations.live {
             return;
         }
@@ -122,8 +130,10 @@ impl Engine {
             }
         }
         generations.stragglers.sort_by_cached_key(|&slot| -journal.index[slot].position);
-        if end > claim + 1 {
-            (journal.claim, journal.has_work) = (Claim::Due(self.now), true);
+        match generations.all.back().is_some_and(|latest| latest.entries > 0) {
+            true if journal.is_transactional => journal.should_claim = true,
+            true => (journal.claim, journal.has_work) = (Claim::Due(self.now), true),
+            false => {}
         }
         loaded.into_iter().for_each(|entry| partition.touch(entry));
     }

@@ -1,0 +1,132 @@
+//! The steps of a transaction. Each blocks, for a limited time, while another thread polls the [`Producer`].
+//!
+//! [`Producer`]: crate::Producer
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rdkafka::types::{RDKafkaErrorCode, RDKafkaRespErr as Code};
+use rdkafka_sys as sys;
+use resurge_core::engine::{
+    Commit, CommitErrorKind, PartitionId, TransactionError, TransactionErrorKind as Kind, TransactionStep,
+};
+
+use crate::Lookup;
+use crate::consumer::commit_error;
+use crate::native::{Client, NO_ERROR, millis, string};
+
+type Stepped = Result<(), TransactionError>;
+
+/// Takes the steps of one producer's transactions, for one member of a group.
+#[derive(Clone)]
+pub struct Transactor {
+    pub(crate) client: Arc<Client>,
+    pub(crate) member: Lookup,
+    pub(crate) timeout: Duration,
+}
+
+impl Transactor {
+    /// Takes a step, and if it succeeds begins the next transaction, which the brokers hear of with its first request.
+    pub fn take(&self, step: &TransactionStep) -> Stepped {
+        let (client, timeout) = (self.client.native_ptr(), millis(self.timeout));
+        match step {
+            // SAFETY: the client is live, and the error is ours.
+            TransactionStep::Start { .. } => unsafe {
+                self.judge(sys::rd_kafka_init_transactions(client, 2 * timeout))?
+            },
+            TransactionStep::Commit(commits) => self.add_offsets(commits).and_then(|()| self.commit(false))?,
+            TransactionStep::CommitAgain => self.commit(true)?,
+            TransactionStep::Abort => self.abort()?,
+        }
+        // If this fails, so does whatever comes next. The step itself has succeeded.
+        self.begin().ok();
+        Ok(())
+    }
+
+    fn begin(&self) -> Stepped {
+        // SAFETY: the client is live, and the error is ours.
+        unsafe { self.judge(sys::rd_kafka_begin_transaction(self.client.native_ptr())) }
+    }
+
+    fn add_offsets(&self, commits: &[(PartitionId, Commit)]) -> Stepped {
+        let (client, timeout, member) = (self.client.native_ptr(), millis(self.timeout), &self.member.0);
+        let error = |kind, text: &str| TransactionError { kind, text: text.to_owned(), may_have_committed: false };
+        // Writes end first, so that whatever the commit then meets is its own.
+        // SAFETY: the client is live.
+        if unsafe { sys::rd_kafka_flush(client, 2 * timeout) } != NO_ERROR {
+            return Err(error(Kind::Network, "its writes are still unconfirmed"));
+        }
+        let membership = member.membership().ok_or_else(|| error(Kind::Evicted, "this member is out of the group"))?;
+        let offsets = member.offsets(commits);
+        // SAFETY: the client, the list and the membership are live, and librdkafka copies both. The error is ours.
+        unsafe {
+            self.judge(sys::rd_kafka_send_offsets_to_transaction(client, offsets.ptr(), membership.ptr(), timeout))
+        }
+    }
+
+    fn commit(&self, is_repeat: bool) -> Stepped {
+        // SAFETY: the client is live, and the error is ours. It is null or live until `judge` destroys it.
+        unsafe {
+            let error = sys::rd_kafka_commit_transaction(self.client.native_ptr(), millis(self.timeout));
+            let is_retriable = sys::rd_kafka_error_is_retriable(error) != 0;
+            // That is librdkafka's word for a failed write, over which it doesn't ask the coordinator.
+            let may_have_committed =
+                is_repeat || sys::rd_kafka_error_code(error) != Code::RD_KAFKA_RESP_ERR__INCONSISTENT;
+            self.judge(error).map_err(|error| {
+                let kind = if is_retriable { Kind::CommitTimeout } else { error.kind };
+                TransactionError { kind, may_have_committed, ..error }
+            })
+        }
+    }
+
+    fn abort(&self) -> Stepped {
+        // Only a call that it refuses shows why librdkafka has dropped the writes.
+        let cause = self.begin().err().filter(|cause| cause.kind == Kind::Denied || cause.kind == Kind::ExpiredId);
+        if let Some(cause) = cause.clone().filter(|cause| cause.kind == Kind::ExpiredId) {
+            return Err(cause);
+        }
+        // SAFETY: the client is live, and the error is ours.
+        let aborted =
+            unsafe { self.judge(sys::rd_kafka_abort_transaction(self.client.native_ptr(), millis(self.timeout))) };
+        cause.map_or(aborted, Err)
+    }
+
+    /// # Safety
+    /// `error` is null or an error object that the caller owns.
+    unsafe fn judge(&self, error: *mut sys::rd_kafka_error_t) -> Stepped {
+        if error.is_null() {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        let (code, text, is_retriable, is_fatal) = unsafe {
+            let read = (
+                sys::rd_kafka_error_code(error),
+                string(sys::rd_kafka_error_string(error)).unwrap_or_default(),
+                sys::rd_kafka_error_is_retriable(error) != 0,
+                sys::rd_kafka_error_is_fatal(error) != 0,
+            );
+            sys::rd_kafka_error_destroy(error);
+            read
+        };
+        use RDKafkaErrorCode::*;
+        let kind = match (code.into(), commit_error(code).kind) {
+            // librdkafka has one code for both.
+            (Fenced | InvalidProducerEpoch, _) if text.starts_with("ProduceRequest") => Kind::InvalidEpoch,
+            (Fenced | InvalidProducerEpoch | ProducerFenced, _) => Kind::Fenced,
+            // That is how some brokers answer the commit of a transaction that has timed out.
+            (InvalidTransactionalState, _) if is_fatal => Kind::Fenced,
+            (InvalidProducerIdMapping | UnknownProducerId, _) => Kind::ExpiredId,
+            (TransactionalIdAuthorizationFailed | ClusterAuthorizationFailed, _) => Kind::Denied,
+            (TopicAuthorizationFailed | GroupAuthorizationFailed, _) => Kind::Denied,
+            (InvalidTransactionTimeout | UnsupportedFeature | UnsupportedForMessageFormat, _) => Kind::Unsupported,
+            (_, CommitErrorKind::TooLarge) => Kind::Unsupported,
+            (_, CommitErrorKind::Fenced) => Kind::Evicted,
+            (_, CommitErrorKind::Rebalancing) => Kind::Rebalancing,
+            (OperationTimedOut | RequestTimedOut | BrokerTransportFailure, _) => Kind::Network,
+            (NotCoordinator | CoordinatorNotAvailable | CoordinatorLoadInProgress, _) => Kind::Network,
+            _ if is_retriable => Kind::Network,
+            _ => Kind::Abortable,
+        };
+        Err(TransactionError { kind, text, may_have_committed: false })
+    }
+}
