@@ -35,12 +35,14 @@ pub struct Options {
     pub detached: bool,
     /// Where a proxy listens. A single plain broker then serves it on its third port, and sends those clients back to it.
     pub proxy_port: Option<u16>,
+    /// More lines for each broker's properties.
+    pub properties: &'static str,
 }
 
 impl Options {
     /// One plain broker on `port`.
     pub fn single(port: u16) -> Self {
-        Self { nodes: 1, port, secure: false, optimized: false, detached: false, proxy_port: None }
+        Self { nodes: 1, port, secure: false, optimized: false, detached: false, proxy_port: None, properties: "" }
     }
 }
 
@@ -208,6 +210,7 @@ impl Cluster {
                 format!("ssl.keystore.password={PASSWORD}"),
             ]);
         }
+        lines.push(options.properties.to_owned());
         lines.join("\n")
     }
 

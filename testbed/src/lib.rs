@@ -1,7 +1,8 @@
-//! Runs real Apache Kafka, and the Java tools, for the tests and benchmarks.
+//! Runs real Apache Kafka, the Java tools and PostgreSQL, for the tests and benchmarks.
 
 mod cluster;
 pub mod java;
+pub mod postgres;
 pub mod process;
 
 use std::path::{Path, PathBuf};

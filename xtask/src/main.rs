@@ -42,6 +42,9 @@ enum Task {
         /// For how long to inject faults
         #[arg(long, default_value_t = 600, value_parser = clap::value_parser!(u64).range(..=7200))]
         seconds: u64,
+        /// Run with transactions, and check the outputs and dead letters with Kafka's Java client
+        #[arg(long)]
+        exactly_once: bool,
         /// Decides the records and the order of the faults, though not their exact timing
         #[arg(long)]
         seed: Option<u64>,
@@ -81,7 +84,7 @@ fn main() -> ExitCode {
         Task::Test { keep, arguments } => test(keep, &arguments),
         Task::Sim { seed: Some(seed), .. } => sim(&[seed]),
         Task::Sim { first, seeds, exactly_once, .. } => sim(&[first + u64::from(exactly_once) * EXACTLY_ONCE, seeds]),
-        Task::Chaos { seconds, seed } => chaos(seconds, seed),
+        Task::Chaos { seconds, exactly_once, seed } => chaos(seconds, exactly_once, seed),
         Task::Bench { arguments } => bench(&arguments),
     };
     result.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
@@ -135,6 +138,7 @@ fn test(keep: bool, arguments: &[String]) -> Result<()> {
         output(Command::new(program).arg("--version"))?;
     }
     testbed::java::kafka()?;
+    testbed::postgres::programs()?;
     run(&mut cargo(&["test", "--workspace", "--no-run"]))?;
     let cluster = Cluster::start(
         &testbed::test_cluster_dir(),
@@ -163,7 +167,8 @@ fn sim(numbers: &[u64]) -> Result<()> {
 }
 
 /// The chaos run is a test, which by default meets each kind of fault once.
-fn chaos(seconds: u64, seed: Option<u64>) -> Result<()> {
-    let mut test = cargo(&["test", "--workspace", "--test", "kafka", "--", "--nocapture", "chaos::"]);
+fn chaos(seconds: u64, exactly_once: bool, seed: Option<u64>) -> Result<()> {
+    let name = if exactly_once { "chaos::transactions" } else { "chaos::every_promise" };
+    let mut test = cargo(&["test", "--workspace", "--test", "kafka", "--", "--nocapture", name]);
     run(test.env("CHAOS_SECONDS", seconds.to_string()).envs(seed.map(|seed| ("CHAOS_SEED", seed.to_string()))))
 }

@@ -57,7 +57,16 @@ fn slow_calls_timeouts_and_long_waits_do_not_cost_the_membership() {
 #[test]
 fn under_churn_and_delayed_commits_offsets_never_fall_and_nothing_repeats() {
     let broker = OwnCluster::start(1, true);
-    let proxy = Proxy::start(&broker, millis(400));
+    let (proxy, commits) = (Proxy::start(&broker), Log::new());
+    let (add, mut count) = (commits.adder(), 0);
+    proxy.follow(move |key| {
+        count += usize::from(key == api::OFFSET_COMMIT);
+        if key != api::OFFSET_COMMIT || count % 3 != 0 {
+            return Fate::Passes;
+        }
+        add(count);
+        Fate::Delayed(millis(400))
+    });
     let classic = "[kafka]\n'heartbeat.interval.ms' = 200";
     let eager = format!("{classic}\n'partition.assignment.strategy' = 'range'");
     for protocol in [classic, KIP_848, &eager] {
@@ -85,7 +94,7 @@ fn under_churn_and_delayed_commits_offsets_never_fall_and_nothing_repeats() {
         assert_one_owner_at_a_time_and_key_order(&server.calls());
         assert_commits_never_fall(&topic);
     }
-    assert!(proxy.delayed() > 5);
+    assert!(commits.all().len() > 5);
 }
 
 fn assert_one_owner_at_a_time_and_key_order(calls: &[Call]) {

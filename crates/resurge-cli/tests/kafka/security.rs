@@ -6,7 +6,7 @@ use testbed::{PASSWORD, USER};
 
 use crate::support::*;
 
-fn secure(user: &str, password: &str) -> String {
+pub fn secure(user: &str, password: &str) -> String {
     format!(
         "[retry]\nattempts = 3\n{QUICK}\n[kafka]\nsecurity.protocol = 'SASL_SSL'\nsasl.mechanism = 'SCRAM-SHA-256'\n\
          sasl.username = '{user}'\nsasl.password = '{password}'\nssl.ca.location = {:?}",

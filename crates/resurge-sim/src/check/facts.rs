@@ -268,9 +268,8 @@ impl<'a> Facts<'a> {
             Event::Stopping(member) => _ = self.stopping.insert(member),
             Event::Appended(id, _) => self.partition(id).last_activity = now,
             Event::Rejected(position) => {
-                let record = self.record(position);
-                (record.was_invalid, record.is_recounted, record.is_passable) = (true, true, true);
-                record.failures_counted += 1;
+                self.fail(now, position, Verdict::Invalid, None, None, false);
+                self.record(position).is_recounted = true;
             }
             Event::Published(..) | Event::Transacted => {}
             Event::Trimmed(..) | Event::FellOut(_) | Event::Stopped(..) | Event::Note(_) => {}

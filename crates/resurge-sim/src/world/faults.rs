@@ -111,7 +111,7 @@ impl<H: Handlers> World<H> {
                 prolong(&mut self.troubles.writes, lasts);
                 prolong(&mut self.troubles.aftermath, lasts + 4 * DELAY_MAX);
                 // One slow write holds up its whole transaction.
-                if self.members.iter().any(|member| member.plan.transactions.is_some()) {
+                if self.has_transactions() {
                     self.hinder(lasts);
                 }
             }
@@ -133,7 +133,13 @@ impl<H: Handlers> World<H> {
                 self.broker.expire_ids();
                 self.hinder(Duration::ZERO);
             }
-            Fault::DeleteDeadLetterTopic => self.troubles.dead_letter_topic_is_missing = true,
+            Fault::DeleteDeadLetterTopic => {
+                self.troubles.dead_letter_topic_is_missing = true;
+                // A transaction's kept dead letters may fail for so long that they are given up.
+                if self.has_transactions() {
+                    prolong(&mut self.troubles.aftermath, DELAY_MAX);
+                }
+            }
             Fault::Retention(partition, before) => {
                 let offsets = self.broker.log(partition).delete_before(before);
                 self.deleted(partition, offsets);

@@ -32,6 +32,9 @@ use network::Request;
 /// The header by which a history tells one call's outputs apart: its value is the output's index.
 pub const OUTPUT_INDEX_HEADER: &str = "index";
 
+/// Where no time passes in so many steps, something is looping.
+const STEPS_AT_ONCE_MAX: usize = 1_000_000;
+
 /// When every run begins: 2027-01-01, 00:00 UTC.
 pub fn start_time() -> Time {
     Time::from_millis(1_798_761_600_000)
@@ -280,7 +283,10 @@ impl<H: Handlers> World<H> {
 
     /// Lets everything happen that is due up to `end`.
     pub fn run_until(&mut self, end: Time) {
+        let mut at_once = 0;
         while let Some(time) = self.next_time().filter(|&time| time <= end) {
+            at_once = if time > self.now { 0 } else { at_once + 1 };
+            assert!(at_once < STEPS_AT_ONCE_MAX, "time stands still");
             self.now = self.now.max(time);
             // What is on the agenda goes first, so that a member sees all that arrives at one instant together.
             if let Some(entry) = self.agenda.first_entry().filter(|entry| entry.key().0 <= time) {

@@ -68,6 +68,10 @@ fn refused(item: &Item, kind: WriteErrorKind, text: &str) -> Option<Message> {
 }
 
 impl<H: Handlers> World<H> {
+    pub(super) fn has_transactions(&self) -> bool {
+        self.members.iter().any(|member| member.plan.transactions.is_some())
+    }
+
     fn leg(&self, member: MemberId, errand: Errand) -> Scheduled {
         Scheduled::Request(member, Request::Transactional(Leg(self.members[member].transactional.spell, errand)))
     }
@@ -253,7 +257,12 @@ impl<H: Handlers> World<H> {
         let confirmation = match (refusal, item) {
             (Some((kind, text)), item) => return (refused(&item, kind, text), Some(Kind::Abortable)),
             (None, Item::Write(id, write, origin)) => {
-                self.record_write(member, &write, origin, fate);
+                // A record hasn't ended while its outputs are spread over several transactions.
+                let earlier = self.members[member].transactional.written.iter().rev();
+                let earlier = earlier.take_while(|(_, it)| it.position == origin.position).count();
+                if !matches!(stored(&write, origin.position), Event::Emitted(_, index) if index > earlier) {
+                    self.record_write(member, &write, origin, fate);
+                }
                 self.members[member].transactional.written.push((write, origin));
                 Some(Message::WriteEnded(id, Ok(())))
             }

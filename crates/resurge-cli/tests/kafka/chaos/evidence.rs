@@ -39,7 +39,7 @@ fn id(partition: i32) -> PartitionId {
     PartitionId { topic: 0, partition }
 }
 
-fn position((partition, offset): (i32, i64)) -> Position {
+pub fn position((partition, offset): (i32, i64)) -> Position {
     Position { partition: id(partition), offset }
 }
 
@@ -61,9 +61,8 @@ fn stamp(message: &OwnedMessage) -> Time {
     Time::from_millis(message.timestamp().to_millis().unwrap() as u64)
 }
 
-pub fn gather(chaos: &Chaos<'_>, plan: &Plan, journals: Vec<Vec<OwnedMessage>>) -> History {
-    let (topic, mut history) = (chaos.topic, History::new());
-    let mut latest = BTreeMap::new();
+pub fn produced(topic: &Topic) -> History {
+    let (mut history, mut latest) = (History::new(), BTreeMap::new());
     for message in topic.read(&topic.name) {
         // The checkers take a partition's records in the order of their offsets.
         let time = *latest
@@ -72,6 +71,11 @@ pub fn gather(chaos: &Chaos<'_>, plan: &Plan, journals: Vec<Vec<OwnedMessage>>) 
             .or_insert(stamp(&message));
         history.push((time, Event::Produced(position((message.partition(), message.offset())), payload(&message))));
     }
+    history
+}
+
+pub fn gather(chaos: &Chaos<'_>, plan: &Plan, journals: Vec<Vec<OwnedMessage>>) -> History {
+    let (topic, mut history) = (chaos.topic, produced(chaos.topic));
     let mut answers = BTreeMap::<_, Vec<Time>>::new();
     for call in chaos.handler.server.calls() {
         let (member, position) = (call.uri[1..].parse().unwrap(), position((call.partition, call.offset)));

@@ -24,7 +24,8 @@ pub struct Handler {
 }
 
 impl Handler {
-    pub fn start() -> Self {
+    /// With `out`, each success emits its record's key and position there.
+    pub fn start(out: Option<String>) -> Self {
         let is_down = Arc::new(AtomicBool::new(false));
         let down = is_down.clone();
         let server = Server::start(move |call| {
@@ -35,11 +36,21 @@ impl Handler {
                 b"waits" => ok_if(call.attempt > 1, 500).header("retry-after", 2),
                 b"never" => reply(500),
                 b"invalid" => reply(422),
-                body if body == OUTLASTS => return reply(200).after(super::POLL_INTERVAL_MS + 1000),
-                b"slow" => return reply(200).after(800),
                 _ => reply(200),
             };
-            reply.after(call.offset as u64 % 20)
+            let reply = reply.after(match &call.body[..] {
+                _ if down.load(Ordering::Relaxed) => call.offset as u64 % 20,
+                OUTLASTS => super::POLL_INTERVAL_MS + 1000,
+                b"slow" => 800,
+                _ => call.offset as u64 % 20,
+            });
+            let position = format!("{}@{}", call.partition, call.offset);
+            match &out {
+                Some(out) if reply.status == 200 => {
+                    reply.emitting(&[[out, call.header("resurge-key").unwrap(), &position]])
+                }
+                _ => reply,
+            }
         });
         Self { server, is_down }
     }

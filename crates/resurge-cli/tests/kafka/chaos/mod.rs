@@ -5,9 +5,11 @@
 mod evidence;
 mod journal;
 mod load;
+mod outputs;
 
 use std::collections::BTreeMap;
 
+use resurge::Guarantee;
 use resurge::time::Time;
 use resurge_sim::check::{Conditions, check};
 use resurge_sim::history::{Event, History, MemberId, trace};
@@ -59,22 +61,37 @@ struct Chaos<'a> {
 
 #[test]
 fn every_promise_holds_through_kills_freezes_restarts_and_leader_changes() {
+    run_under(Guarantee::AtLeastOnce);
+}
+
+#[test]
+fn transactions_publish_each_record_once_through_the_same_faults() {
+    run_under(Guarantee::ExactlyOnce);
+}
+
+fn run_under(guarantee: Guarantee) {
     let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
     let (seconds, seed) = (number("CHAOS_SECONDS").unwrap_or(0), number("CHAOS_SEED").unwrap_or(1));
     let brokers = OwnCluster::start(3, false);
     // Each protocol gets half of a long run.
     let protocols = if seconds == 0 { &[SHORT_SESSION][..] } else { &[SHORT_SESSION, KIP_848] };
     for protocol in protocols {
-        let is_judged = (0..3).any(|_| run(&brokers, protocol, Duration::from_secs(seconds / 2), seed));
+        let is_judged = (0..3).any(|_| run(&brokers, (guarantee, protocol), Duration::from_secs(seconds / 2), seed));
         assert!(is_judged, "no run left a whole journal to judge");
     }
 }
 
 /// Panics if a promise is broken, and returns whether the run could be judged.
-fn run(brokers: &OwnCluster, protocol: &str, duration: Duration, seed: u64) -> bool {
-    let (topic, handler) = (Topic::on(&brokers.cluster, PARTITIONS, &[]), load::Handler::start());
+fn run(brokers: &OwnCluster, (guarantee, protocol): (Guarantee, &str), duration: Duration, seed: u64) -> bool {
+    let topic = Topic::on(&brokers.cluster, PARTITIONS, &[]);
+    let out = (guarantee == Guarantee::ExactlyOnce).then(|| format!("{}-out", topic.name));
+    out.iter().for_each(|out| topic.create(out, 4, &[]));
+    let (handler, guarantee) =
+        (load::Handler::start(out.clone()), if out.is_some() { "exactly-once" } else { "at-least-once" });
     let (settings, rng) = (
-        format!("concurrency = 32\n{RETRY}\n{protocol}\n'max.poll.interval.ms' = {POLL_INTERVAL_MS}"),
+        format!(
+            "guarantee = '{guarantee}'\nconcurrency = 32\n{RETRY}\n{protocol}\n'max.poll.interval.ms' = {POLL_INTERVAL_MS}"
+        ),
         fastrand::Rng::with_seed(seed),
     );
     let (members, living, history, absences, excuses, broker_faults) = Default::default();
@@ -98,7 +115,7 @@ fn run(brokers: &OwnCluster, protocol: &str, duration: Duration, seed: u64) -> b
         &[("message.timestamp.type", "LogAppendTime"), ("max.message.bytes", "4000000")],
     );
     topic.create_retry_topic(PARTITIONS, &[("message.timestamp.type", "LogAppendTime")]);
-    let recorder = journal::Recorder::start(&topic);
+    let recorder = out.is_none().then(|| journal::Recorder::start(&topic));
     (0..MEMBERS).for_each(|_| chaos.start_member());
     eventually("each has its share", || chaos.members.iter().all(|member| member.owned() == 2));
     let (producer, start) = (load::Producer::start(&topic, seed), Instant::now());
@@ -137,6 +154,11 @@ fn run(brokers: &OwnCluster, protocol: &str, duration: Duration, seed: u64) -> b
 
     let config = format!("brokers = 'b'\ngroup = '{0}'\ntopics = ['{0}']\n{1}", topic.name, chaos.settings);
     let plan = resurge::Config::parse("chaos", &config).unwrap().plan().unwrap();
+    let Some(recorder) = recorder else {
+        let summary = outputs::judge(&chaos, &plan, &out.unwrap());
+        eprintln!("{summary}, {} processes, {counts:?}", chaos.members.len());
+        return true;
+    };
     let Some(journals) = recorder.stop(&topic) else {
         eprintln!("a trim overtook the recorder, so this run can't be judged");
         return false;

@@ -38,9 +38,13 @@ pub struct OwnCluster {
 impl OwnCluster {
     /// With `proxied`, its clients can come through [`Proxy::start`].
     pub fn start(nodes: u16, proxied: bool) -> Self {
+        Self::with(nodes, proxied, "")
+    }
+
+    pub fn with(nodes: u16, proxied: bool, properties: &'static str) -> Self {
         static PORT: AtomicU16 = AtomicU16::new(19200);
         let (turn, port) = (heavy(), PORT.fetch_add(20, Ordering::Relaxed));
-        let options = Options { nodes, proxy_port: proxied.then_some(port + 19), ..Options::single(port) };
+        let options = Options { nodes, proxy_port: proxied.then_some(port + 19), properties, ..Options::single(port) };
         Self {
             cluster: Cluster::start(&testbed::work_dir().join(format!("own-{port}")), &options).unwrap(),
             port,
@@ -306,6 +310,14 @@ impl Topic {
         }
         messages.sort_by_key(|message| (message.partition(), message.offset()));
         messages
+    }
+
+    /// What Kafka's Java client reads of a topic with `read_committed`: each record's key, value and headers.
+    pub fn read_in_java(&self, name: &str) -> Vec<[String; 3]> {
+        let mut java = testbed::java::kafka().unwrap();
+        java.arg("-XX:TieredStopAtLevel=1").arg(testbed::root().join("testbed/ReadCommitted.java"));
+        let printed = testbed::process::output(java.args([&self.brokers, name])).unwrap();
+        printed.lines().map(|line| Vec::from_iter(line.split('\t').map(str::to_owned)).try_into().unwrap()).collect()
     }
 
     /// The dead letters, in the order of their source positions.

@@ -35,15 +35,19 @@ impl Topic {
 
     /// Starts the binary with these arguments. What it prints joins its log.
     pub fn start(&self, arguments: &[&str], brokers: &str, settings: &str, handler: &str) -> Member {
+        self.start_program(Command::new(env!("CARGO_BIN_EXE_resurge")).args(arguments), brokers, settings, handler)
+    }
+
+    /// Starts a program that reads `resurge.toml`.
+    pub fn start_program(&self, command: &mut Command, brokers: &str, settings: &str, handler: &str) -> Member {
         let (name, dir) = (&self.name, TempDir::new().unwrap());
         let config = format!(
             "brokers = '{brokers}'\ngroup = '{name}'\ntopics = ['{name}']\n{settings}\n\
              [handler]\n{handler}\n[admin]\nlisten = '127.0.0.1:0'\n"
         );
         fs::write(dir.path().join("resurge.toml"), config).unwrap();
-        let mut command = Command::new(env!("CARGO_BIN_EXE_resurge"));
         let log = File::create(dir.path().join("log")).unwrap();
-        command.args(arguments).current_dir(&dir).stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log);
+        command.current_dir(&dir).stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log);
         Member { child: command.spawn().unwrap(), dir }
     }
 }

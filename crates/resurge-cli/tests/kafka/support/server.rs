@@ -35,7 +35,7 @@ impl Call {
 
 #[derive(Clone, Default)]
 pub struct Reply {
-    status: u16,
+    pub status: u16,
     headers: Vec<(&'static str, String)>,
     body: String,
     delay: Duration,
@@ -59,6 +59,15 @@ impl Reply {
 
     pub fn body(self, body: impl ToString) -> Self {
         Self { body: body.to_string(), ..self }
+    }
+
+    /// Emits records, each as its topic, key and value.
+    pub fn emitting(self, outputs: &[[&str; 3]]) -> Self {
+        let emit =
+            outputs.iter().map(|[topic, key, value]| serde_json::json!({ "topic": topic, "key": key, "value": value }));
+        let verdict = if self.status == 200 { "ok" } else { "retry" };
+        let answer = serde_json::json!({ "verdict": verdict, "emit": emit.collect::<Vec<_>>() });
+        self.header("content-type", "application/vnd.resurge+json").body(answer)
     }
 
     pub fn after(self, delay_ms: u64) -> Self {
@@ -86,6 +95,10 @@ pub struct Gate(tokio::sync::watch::Sender<bool>);
 impl Gate {
     pub fn open(&self) {
         self.0.send_replace(true);
+    }
+
+    pub async fn opened(&self) {
+        self.0.subscribe().wait_for(|&is_open| is_open).await.unwrap();
     }
 
     pub fn is_open(&self) -> bool {
@@ -204,7 +217,7 @@ async fn serve(
         log.len() - 1
     });
     if let Some(gate) = &reply.gate {
-        gate.0.subscribe().wait_for(|&is_open| is_open).await.unwrap();
+        gate.opened().await;
     }
     if !reply.delay.is_zero() {
         tokio::time::sleep(reply.delay).await;

@@ -10,6 +10,7 @@ mod steps;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::partition::{Leaving, Partition};
 use super::{Action, DeadLettered, Engine, Ownership, WriteError, WriteId};
@@ -209,7 +210,9 @@ impl Engine {
         transactions.commit_at = self.now + transactions.plan.interval;
         if commits.is_empty() {
             assert!(transactions.sent.is_empty(), "a transaction has writes and no offsets");
-            transactions.opened_at = None;
+            // So that it isn't closed again at once, over entries that can't be sent.
+            (transactions.commit_at, transactions.opened_at) =
+                (transactions.commit_at + Duration::from_millis(1), None);
             transactions.should_review_held |= std::mem::take(&mut transactions.is_recovering);
             return (State::Open, None);
         }
