@@ -41,13 +41,15 @@ import org.springframework.kafka.retrytopic.DeadLetterPublishingRecovererFactory
 import org.springframework.kafka.retrytopic.RetryTopicConfiguration;
 import org.springframework.kafka.retrytopic.RetryTopicConfigurationBuilder;
 import org.springframework.kafka.retrytopic.RetryTopicConfigurationSupport;
+import org.springframework.kafka.transaction.KafkaTransactionManager;
 import org.springframework.scheduling.concurrent.ThreadPoolTaskScheduler;
 import org.springframework.util.backoff.FixedBackOff;
 
 /**
  * Spring Kafka on one workload: a warm-up, then one measured run, printed as JSON, for each number of consumers.
  *
- * <p>Arguments: workload, brokers, topic, records, concurrency, and the numbers of consumers with commas.
+ * <p>Arguments: workload, brokers, topic, records, concurrency, the milliseconds of a call, and the numbers of
+ * consumers with commas.
  */
 public final class SpringPeer {
     private static final OperatingSystemMXBean SYSTEM =
@@ -79,12 +81,12 @@ public final class SpringPeer {
         }
     }
 
-    private record Job(String workload, String brokers, String topic, long records, int concurrency) {}
+    private record Job(String workload, String brokers, String topic, long records, int concurrency, int callMillis) {}
 
     public static void main(String[] arguments) throws Exception {
         Job job = new Job(arguments[0], arguments[1], arguments[2], Long.parseLong(arguments[3]),
-                Integer.parseInt(arguments[4]));
-        String[] candidates = arguments[5].split(",");
+                Integer.parseInt(arguments[4]), Integer.parseInt(arguments[5]));
+        String[] candidates = arguments[6].split(",");
         for (long start = System.nanoTime(); System.nanoTime() - start < TimeUnit.SECONDS.toNanos(6); ) {
             run(job, Integer.parseInt(candidates[0]));
         }
@@ -108,9 +110,9 @@ public final class SpringPeer {
         config.put("fetch.max.bytes", 4 << 20);
         config.put("fetch.max.wait.ms", 100);
         config.put("max.poll.records", switch (job.workload) {
-            case "io" -> job.concurrency / consumers;
             case "storm" -> 100;
-            default -> 10_000;
+            case "exactly-once" -> job.callMillis > 0 ? job.concurrency / consumers : 50_000;
+            default -> job.callMillis > 0 ? job.concurrency / consumers : 10_000;
         });
         if (job.workload.equals("flaky")) {
             return runWithRetryTopics(job, consumers, config, meter);
@@ -120,9 +122,23 @@ public final class SpringPeer {
         properties.setSyncCommits(false);
         properties.setMicrometerEnabled(false);
         ScheduledExecutorService timer = Executors.newSingleThreadScheduledExecutor();
+        var producers = job.workload.equals("exactly-once") ? transactionalProducers(job) : producers(job);
+        var template = new KafkaTemplate<>(producers);
+        if (producers.transactionCapable()) {
+            properties.setKafkaAwareTransactionManager(new KafkaTransactionManager<>(producers));
+        }
         properties.setMessageListener(switch (job.workload) {
             case "clean" -> (MessageListener<byte[], byte[]>) record -> meter.count();
-            case "io" -> (BatchMessageListener<byte[], byte[]>) records -> fanOutByKey(records, timer, meter);
+            case "io" -> (BatchMessageListener<byte[], byte[]>) records -> fanOutByKey(job, records, timer, meter::count);
+            case "exactly-once" -> (BatchMessageListener<byte[], byte[]>) records -> {
+                if (job.callMillis > 0) {
+                    fanOutByKey(job, records, timer, () -> {});
+                }
+                for (ConsumerRecord<byte[], byte[]> record : records) {
+                    template.send(job.topic + "-out", record.key(), record.value());
+                    meter.count();
+                }
+            };
             case "storm" -> (MessageListener<byte[], byte[]>) record -> {
                 throw new IllegalArgumentException("the record is invalid");
             };
@@ -131,8 +147,9 @@ public final class SpringPeer {
         var factory = new DefaultKafkaConsumerFactory<>(config, new ByteArrayDeserializer(), new ByteArrayDeserializer());
         var container = new ConcurrentMessageListenerContainer<>(factory, properties);
         container.setConcurrency(consumers);
-        var producers = producers(job);
-        container.setCommonErrorHandler(deadLettering(new KafkaTemplate<>(producers), meter));
+        if (!producers.transactionCapable()) {
+            container.setCommonErrorHandler(deadLettering(template, meter));
+        }
 
         container.pause();
         container.start();
@@ -238,22 +255,32 @@ public final class SpringPeer {
                 new ByteArraySerializer(), new ByteArraySerializer());
     }
 
+    private static DefaultKafkaProducerFactory<byte[], byte[]> transactionalProducers(Job job) {
+        var producers = new DefaultKafkaProducerFactory<>(
+                Map.of("bootstrap.servers", job.brokers, "linger.ms", 5, "batch.size", 256 << 10, "retry.backoff.ms", 5,
+                        "send.buffer.bytes", -1),
+                new ByteArraySerializer(), new ByteArraySerializer());
+        producers.setTransactionIdPrefix("spring-" + UUID.randomUUID());
+        return producers;
+    }
+
     /** Spring's way to slow calls in key order: a poll's keys run side by side, and the listener waits for all. */
-    private static void fanOutByKey(List<ConsumerRecord<byte[], byte[]>> records, ScheduledExecutorService timer, Meter meter) {
+    private static void fanOutByKey(Job job, List<ConsumerRecord<byte[], byte[]>> records, ScheduledExecutorService timer,
+            Runnable ended) {
         Map<ByteBuffer, CompletableFuture<Void>> lanes = new HashMap<>(2 * records.size());
         for (ConsumerRecord<byte[], byte[]> record : records) {
-            lanes.compute(ByteBuffer.wrap(record.key()),
-                    (key, earlier) -> earlier == null ? call(timer, meter) : earlier.thenCompose(done -> call(timer, meter)));
+            lanes.compute(ByteBuffer.wrap(record.key()), (key, earlier) ->
+                    earlier == null ? call(job, timer, ended) : earlier.thenCompose(done -> call(job, timer, ended)));
         }
         CompletableFuture.allOf(lanes.values().toArray(CompletableFuture<?>[]::new)).join();
     }
 
-    private static CompletableFuture<Void> call(ScheduledExecutorService timer, Meter meter) {
+    private static CompletableFuture<Void> call(Job job, ScheduledExecutorService timer, Runnable ended) {
         CompletableFuture<Void> answer = new CompletableFuture<>();
         timer.schedule(() -> {
-            meter.count();
+            ended.run();
             answer.complete(null);
-        }, 10, TimeUnit.MILLISECONDS);
+        }, job.callMillis, TimeUnit.MILLISECONDS);
         return answer;
     }
 

@@ -1,14 +1,15 @@
 //! The topics that the contestants read.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
 use rdkafka::client::DefaultClientContext;
 use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::KafkaError;
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
-use rdkafka::{ClientConfig, TopicPartitionList};
+use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 
 use crate::run::Job;
 
@@ -52,11 +53,9 @@ impl Topics {
     pub fn fill(job: &Job, shape: &Shape, size: usize, keys: Option<usize>) -> Result<Self> {
         let mut topics =
             Self { job: job.clone(), partitions: shape.partitions, admin: client(job).create()?, hottest: 0 };
-        for name in [job.topic.clone(), job.dead_letter_topic()] {
-            let new = NewTopic::new(&name, shape.partitions, TopicReplication::Fixed(1));
-            let created = futures_executor::block_on(topics.admin.create_topics([&new], &AdminOptions::new()))?;
-            created.into_iter().try_for_each(|result| result.map(drop).map_err(|error| anyhow!("{error:?}")))?;
-        }
+        [job.topic.clone(), job.dead_letter_topic(), job.output_topic()]
+            .iter()
+            .try_for_each(|name| topics.create(name))?;
         let mut config = client(job);
         config
             .set("compression.type", &shape.codec)
@@ -88,6 +87,12 @@ impl Topics {
         Ok(topics)
     }
 
+    fn create(&self, name: &str) -> Result<()> {
+        let new = NewTopic::new(name, self.partitions, TopicReplication::Fixed(1));
+        let created = futures_executor::block_on(self.admin.create_topics([&new], &AdminOptions::new()))?;
+        created.into_iter().try_for_each(|result| result.map(drop).map_err(|error| anyhow!("{error:?}")))
+    }
+
     fn count(&self, topic: &str) -> Result<u64> {
         let end = |partition| Ok(self.admin.inner().fetch_watermarks(topic, partition, TIMEOUT)?.1 as u64);
         (0..self.partitions).map(end).sum()
@@ -114,7 +119,8 @@ impl Topics {
 
 impl Drop for Topics {
     fn drop(&mut self) {
-        let names = [self.job.topic.as_str(), &self.job.dead_letter_topic(), &self.job.retry_topic()];
+        let names =
+            [self.job.topic.as_str(), &self.job.dead_letter_topic(), &self.job.retry_topic(), &self.job.output_topic()];
         futures_executor::block_on(self.admin.delete_topics(&names, &AdminOptions::new())).ok();
     }
 }
@@ -135,4 +141,30 @@ pub fn check_committed(job: &Job, group: &str) -> Result<()> {
         commits.elements().iter().filter_map(|it| it.offset().to_raw()).map(|offset| offset.max(0)).sum();
     ensure!(committed as u64 == job.records, "{committed} of {} records were committed", job.records);
     Ok(())
+}
+
+/// Counts the committed outputs that are written from now on.
+pub fn count_outputs(job: &Job) -> Result<impl FnOnce() -> Result<u64>> {
+    let mut config = client(job);
+    config.set("group.id", "counter").set("enable.auto.commit", "false").set("enable.partition.eof", "true");
+    let consumer: BaseConsumer = config.set("fetch.queue.backoff.ms", "5").set("fetch.wait.max.ms", "50").create()?;
+    let (topic, mut list) = (job.output_topic(), TopicPartitionList::new());
+    for partition in 0..partitions(job, &consumer)?.count() as i32 {
+        list.add_partition_offset(
+            &topic,
+            partition,
+            Offset::Offset(consumer.fetch_watermarks(&topic, partition, TIMEOUT)?.1),
+        )?;
+    }
+    Ok(move || {
+        consumer.assign(&list)?;
+        let (mut count, mut ended) = (0, BTreeSet::new());
+        while ended.len() < list.count() {
+            match consumer.poll(TIMEOUT).context("the outputs can't be read")? {
+                Err(KafkaError::PartitionEOF(partition)) => _ = ended.insert(partition),
+                message => count += message.map(|_| 1)?,
+            }
+        }
+        Ok(count)
+    })
 }

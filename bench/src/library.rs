@@ -1,15 +1,15 @@
 //! resurge as a library, with default settings apart from `concurrency`.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use resurge::{Failure, Handler, OrVerdict, Record, Settings, Verdict};
+use resurge::{Failure, Guarantee, Handler, OrVerdict, Output, Record, Settings, Verdict};
 use tokio::sync::Notify;
 
 use crate::run::{Job, Mark, Run, new_group};
-use crate::workloads::{CALL_TIME, FLAKY_WAIT, Workload};
+use crate::workloads::{FLAKY_WAIT, Workload};
 
 #[derive(Default)]
 struct Meter {
@@ -49,6 +49,7 @@ pub fn wait_one_second(settings: &mut Settings) {
 
 pub fn run(job: &Job) -> Result<Run> {
     let meter: &Meter = Box::leak(Box::new(Meter { records: job.records, ..Meter::default() }));
+    let (call_time, emits) = (job.call_time(), matches!(job.workload, Workload::ExactlyOnce | Workload::AtLeastOnce));
     let handler = match job.workload {
         Workload::Storm => {
             Handler::new(async |_: Record| Err::<(), _>("the record is invalid").or_verdict(Verdict::Invalid))
@@ -56,12 +57,22 @@ pub fn run(job: &Job) -> Result<Run> {
         Workload::Io => Handler::new(move |record: Record| async move {
             let start = (record.offset() % 1000 == 0).then(Instant::now);
             drop(record);
-            tokio::time::sleep(CALL_TIME).await;
+            tokio::time::sleep(call_time).await;
             start.into_iter().for_each(|start| meter.call_times.lock().expect("no call panics").push(start.elapsed()));
             meter.count()
         }),
         Workload::Flaky => {
             Handler::new(move |record: Record| async move { flaky(&record).map(|()| drop(meter.count())) })
+        }
+        _ if emits => {
+            let topic: &Arc<str> = Box::leak(Box::new(job.output_topic().into()));
+            Handler::new(move |record: Record| async move {
+                if !call_time.is_zero() {
+                    tokio::time::sleep(call_time).await;
+                }
+                let (key, value) = (record.key().unwrap_or_default(), record.bytes().unwrap_or_default());
+                meter.count().map(|()| Output::to(topic.clone()).key(key).value(value))
+            })
         }
         _ => Handler::new(move |_: Record| async move { meter.count() }),
     };
@@ -69,11 +80,15 @@ pub fn run(job: &Job) -> Result<Run> {
     let consumer = job
         .consumer(&group)
         .settings(wait_one_second)
+        .guarantee(if job.workload == Workload::ExactlyOnce { Guarantee::ExactlyOnce } else { Guarantee::AtLeastOnce })
         .topic_handler(&job.topic, handler)
         .on_dead_letter(|_| drop(meter.count()));
+    let count_outputs = emits.then(|| crate::data::count_outputs(job)).transpose()?;
     tokio::runtime::Runtime::new()?.block_on(consumer.run_until(meter.done.notified()))?;
     ensure!(meter.ended.load(Ordering::Relaxed) == job.records, "a record was repeated");
     crate::data::check_committed(job, &group)?;
+    let outputs = count_outputs.map_or(Ok(job.records), |count| count())?;
+    ensure!(outputs == job.records, "{} records gave {outputs} outputs", job.records);
     let times = meter.call_times.lock().expect("no call panics");
     let mean = times.iter().sum::<Duration>().checked_div(times.len() as u32);
     let setting = mean.map(|mean| format!("calls took {mean:.1?}")).unwrap_or_default();

@@ -81,7 +81,7 @@ impl Report {
         let mut table = format!("\n{}: {}\n", self.workload, self.case);
         for (contestant, rounds) in &self.rounds {
             let median = |measure: Measure| spread(rounds.iter().map(|runs| measure.of(measure.best(runs))))[1];
-            table += &format!("  {:<12}{:>10.0} records/s", contestant.name(), median(Measure::Throughput));
+            table += &format!("  {:<14}{:>10.0} records/s", contestant.name(), median(Measure::Throughput));
             let peak = rounds.iter().flatten().map(|run| run.peak_bytes).max().unwrap_or(0);
             if peak > 0 {
                 let setting = &Measure::Throughput.best(&rounds[0]).setting;

@@ -1,7 +1,7 @@
 //! One run of one contestant: what it is told, and what it reports.
 
 use std::process::Command;
-use std::time::{Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
@@ -17,17 +17,34 @@ pub struct Job {
     pub topic: String,
     pub records: u64,
     pub concurrency: usize,
+    /// How long a call takes.
+    pub call_millis: u64,
 }
 
 impl Job {
-    pub fn arguments(&self) -> [String; 5] {
+    pub fn arguments(&self) -> [String; 6] {
         let workload = self.workload.to_possible_value().expect("none is skipped").get_name().to_owned();
-        [workload, self.brokers.clone(), self.topic.clone(), self.records.to_string(), self.concurrency.to_string()]
+        [
+            workload,
+            self.brokers.clone(),
+            self.topic.clone(),
+            self.records.to_string(),
+            self.concurrency.to_string(),
+            self.call_millis.to_string(),
+        ]
     }
 
     /// Where Spring puts dead letters, and so where everyone does.
     pub fn dead_letter_topic(&self) -> String {
         format!("{}-dlt", self.topic)
+    }
+
+    pub fn output_topic(&self) -> String {
+        format!("{}-out", self.topic)
+    }
+
+    pub fn call_time(&self) -> Duration {
+        Duration::from_millis(self.call_millis)
     }
 
     pub fn retry_topic(&self) -> String {

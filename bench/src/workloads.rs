@@ -9,8 +9,8 @@ use crate::report::{Measure, Report, Target};
 use crate::run::{Job, Run};
 use crate::{binary, parked, spring};
 
-/// How long a call takes in `io`.
-pub const CALL_TIME: Duration = Duration::from_millis(10);
+/// How long a call takes in `io`, and in the second case of `exactly-once`.
+const CALL_MILLIS: u64 = 10;
 
 /// How long a record that has failed waits in `flaky`.
 pub const FLAKY_WAIT: Duration = Duration::from_secs(1);
@@ -41,6 +41,11 @@ pub enum Workload {
     Storm,
     /// A million records are parked for 30 to 90 s, through a `kill -9`
     Parked,
+    /// One output a record, in transactions; an empty handler, and one of 10 ms
+    ExactlyOnce,
+    /// The same without transactions.
+    #[value(hide = true)]
+    AtLeastOnce,
     /// The binary, to a trivial local server
     Http,
     /// The binary, to a Python child
@@ -59,11 +64,13 @@ pub enum Contestant {
     Clean,
     /// resurge, with one record a call.
     Single,
+    /// resurge, with no transactions.
+    AtLeastOnce,
 }
 
 impl Contestant {
     pub fn name(self) -> &'static str {
-        ["resurge", "spring", "bare", "bound", "wrk", "child-alone", "clean", "single"][self as usize]
+        ["resurge", "spring", "bare", "bound", "wrk", "child-alone", "clean", "single", "at-least-once"][self as usize]
     }
 }
 
@@ -72,6 +79,7 @@ enum Variant {
     Backlog,
     SteadyRate,
     Batches,
+    SlowCalls,
 }
 
 pub struct Case {
@@ -127,6 +135,14 @@ impl Workload {
                 let records = (1e6 * shape.scale) as u64;
                 vec![Case { records, ..case(shape.size.unwrap_or(1024), 256, records, &targets) }]
             }
+            Self::ExactlyOnce => {
+                let targets = [(Throughput, Spring, 2.0), (Throughput, AtLeastOnce, 0.7)];
+                vec![
+                    case(size, 256, 3_000_000, &targets),
+                    Case { variant: Variant::SlowCalls, ..case(size, 4096, 1_000_000, &targets) },
+                ]
+            }
+            Self::AtLeastOnce => Vec::new(),
             Self::Http => vec![
                 case(size, 64, 500_000, &[(Throughput, Wrk, 0.7)]),
                 Case { variant: Variant::Batches, ..case(size, 64, 2_000_000, &[(Throughput, Single, 5.0)]) },
@@ -145,8 +161,9 @@ impl Case {
             topic: format!("bench-{}", fastrand::u16(..)),
             records,
             concurrency,
+            call_millis: if workload == Workload::Io || self.variant == Variant::SlowCalls { CALL_MILLIS } else { 0 },
         };
-        let variant = ["", ", 20,000 a second", ", batches of 100"][self.variant as usize];
+        let variant = ["", ", 20,000 a second", ", batches of 100", ", calls of 10 ms"][self.variant as usize];
         let mut report = Report::new(&job, shape, (self.size, variant), self.targets.clone());
         let keys = match workload {
             Workload::Parked => None,
@@ -187,6 +204,7 @@ impl Case {
             (Contestant::Clean, _) => {
                 self.run(Contestant::Resurge, &Job { workload: Workload::Clean, ..job.clone() }, shape, topics)
             }
+            (Contestant::AtLeastOnce, _) => Job { workload: Workload::AtLeastOnce, ..job.clone() }.run_part("library"),
             (Contestant::Resurge, _) if self.variant == Variant::SteadyRate => job.run_part("steady"),
             (Contestant::Resurge, _) if self.variant == Variant::Batches => one(binary::over_http(job, BATCH)),
             (Contestant::Resurge, Workload::Http) | (Contestant::Single, _) => one(binary::over_http(job, 1)),
@@ -198,6 +216,7 @@ impl Case {
                 shape.partitions,
             ),
             (Contestant::Spring, Workload::Flaky) => spring::run(job, &[4, 2, 12], shape.partitions),
+            (Contestant::Spring, Workload::ExactlyOnce) => spring::run(job, &[4, 2, 12], shape.partitions),
             (Contestant::Spring, Workload::Io) => spring::run(job, &[12, 4, 2], shape.partitions),
             (Contestant::Spring, _) => spring::run(job, &[2, 1, 4], shape.partitions),
             (Contestant::Bare, _) => job.run_part("bare"),
@@ -207,7 +226,7 @@ impl Case {
                 let calls_in_a_row = (job.records as f64 / job.concurrency as f64).max(topics.hottest as f64);
                 Ok(vec![Run {
                     records: job.records,
-                    seconds: calls_in_a_row * CALL_TIME.as_secs_f64(),
+                    seconds: calls_in_a_row * job.call_time().as_secs_f64(),
                     ..Run::default()
                 }])
             }

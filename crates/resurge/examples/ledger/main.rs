@@ -54,7 +54,7 @@ fn classify(error: &tokio_postgres::Error) -> Option<Verdict> {
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+    tracing_subscriber::fmt().with_ansi(false).with_writer(std::io::stderr).init();
     let url = std::env::var("DATABASE_URL")
         .map_err(|_| anyhow::anyhow!("set DATABASE_URL to postgres://USER@HOST/DATABASE"))?;
     let pool = Pool::builder(Manager::new(url.parse()?, NoTls)).runtime(Runtime::Tokio1);
