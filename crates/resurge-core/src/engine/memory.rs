@@ -125,6 +125,11 @@ impl Memory {
         self.writes_in_flight > self.record_limit / 4
     }
 
+    /// Whether so many writes are yet to be sent that more would make no better batch.
+    pub fn has_writes_to_batch(&self) -> bool {
+        self.writes > self.writes_in_flight + self.record_limit / 12
+    }
+
     /// Whether a transaction must commit now, to make room.
     pub fn kept_are_full(&self) -> bool {
         self.kept > self.record_limit / 2

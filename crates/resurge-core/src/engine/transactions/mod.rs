@@ -164,8 +164,13 @@ impl Engine {
             }
             State::Resting(at) if at <= self.now => (State::Open, None),
             State::Open => {
-                self.send_queued();
-                (if self.should_close() { State::Closing } else { State::Open }, None)
+                self.send_kept();
+                let closes = self.should_close();
+                // While writes are in flight the next ones gather, which makes for fewer and larger requests.
+                if closes || transactions!(self).in_flight == 0 || self.memory.has_writes_to_batch() {
+                    self.send_queued();
+                }
+                (if closes { State::Closing } else { State::Open }, None)
             }
             // A step of its own, so that an append which the client refuses at once is reported before the commit.
             State::Closing if *in_flight == 0 => {

@@ -53,13 +53,16 @@ impl Transactions {
 }
 
 impl Engine {
-    pub(super) fn send_queued(&mut self) {
+    pub(super) fn send_kept(&mut self) {
         // All at once, the Kafka client's copies of them would not fit the budget.
         while !self.memory.writes_lag()
             && let Some(id) = transactions!(self).unsent_kept.pop_front()
         {
             self.send_in_transaction(id, Stage::Resent);
         }
+    }
+
+    pub(super) fn send_queued(&mut self) {
         let transactions = transactions!(self);
         if transactions.is_recovering {
             return;
