@@ -119,6 +119,16 @@ proptest! {
     }
 
     #[test]
+    fn a_map_that_is_fitted_whole_forgets_only_failures(map in maps(), length in 128..=LENGTH_MAX) {
+        let (mut fitted, mut bare) = (map.clone(), map.clone());
+        bare.holes.iter_mut().for_each(|hole| hole.failed = None);
+        fitted.fit_whole(length, at(NOW));
+        prop_assert!(fitted.encode(at(NOW)).len() <= length || fitted == bare);
+        fitted.holes.iter_mut().for_each(|hole| hole.failed = None);
+        prop_assert_eq!(fitted, bare);
+    }
+
+    #[test]
     fn a_fitted_map_keeps_attempts_hastens_nothing_and_calls_nothing_finished_that_is_not(map in maps(), length in 128..=LENGTH_MAX) {
         let mut fitted = map.clone();
         prop_assert_eq!(fitted.fit(length, at(NOW)), fitted.end < map.end);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use resurge_core::engine::{Commit, PartitionId, Status};
 use resurge_core::plan::Plan;
 use resurge_core::record::{Fetched, Headers, Payload};
-use resurge_core::settings::{Retry, Settings};
+use resurge_core::settings::{Guarantee, Retry, Settings};
 use resurge_core::time::Time;
 use resurge_core::verdict::{Reason, Verdict};
 use resurge_sim::check::{Conditions, check};
@@ -46,6 +46,9 @@ fn entry(offset: i64, fields: &str, value: &str) -> Vec<Event> {
 /// The promise that these steps break, a second apart, after three records of one key. Retries wait 1 s, then 2 s.
 fn broken(steps: &[Vec<Event>]) -> Option<&'static str> {
     let mut settings = Settings::default();
+    if steps.iter().flatten().any(|event| matches!(event, Transacted)) {
+        settings.guarantee = Guarantee::ExactlyOnce;
+    }
     (settings.brokers, settings.group, settings.topics) = ("b".into(), "g".into(), vec!["t".into()]);
     settings.retry = Retry::default().attempts(3).jitter(0.0);
     let produced = [(0..3).map(|offset| Produced(at(offset), payload(""))).collect()];
@@ -110,5 +113,32 @@ fn each_promise_can_be_broken() {
     ];
     for (index, (promise, steps)) in cases.iter().enumerate() {
         assert_eq!(broken(steps), Some(*promise), "case {index}");
+    }
+}
+
+#[test]
+fn exactly_once_is_broken_by_a_repeat_a_gap_a_swap_or_a_commit_apart() {
+    let emits = |offset| {
+        let stored = (0..2).map(move |index| Emitted(at(offset), index));
+        [CallStarted(0, at(offset), 1), CallEnded(0, at(offset), Ending::Handled(2))]
+            .into_iter()
+            .chain(stored)
+            .collect()
+    };
+    let both = |offset| vec![Published(at(offset), Some(0)), Published(at(offset), Some(1))];
+    let judge =
+        |transaction: &[Vec<Event>]| broken(&[&[emits(0), emits(1), ok(2)], transaction, &[vec![Transacted]]].concat());
+    assert_eq!(judge(&[both(0), both(1), commit(3)]), None);
+    let cases = [
+        vec![both(0), both(0), both(1), commit(3)],
+        vec![both(0), vec![Published(at(0), None)], both(1), commit(3)],
+        vec![both(0), commit(3)],
+        vec![both(0), vec![Published(at(1), Some(0))], commit(3)],
+        vec![both(1), both(0), commit(3)],
+        vec![both(0), both(1), commit(1)],
+        vec![both(0), both(1), both(2), commit(3)],
+    ];
+    for (index, transaction) in cases.iter().enumerate() {
+        assert_eq!(judge(transaction), Some("exactly once"), "case {index}");
     }
 }

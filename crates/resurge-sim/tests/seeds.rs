@@ -1,6 +1,6 @@
 //! Seeded runs. `cargo xtask sim --seeds N` runs more.
 
-use resurge_sim::seeded::{replay, run_all};
+use resurge_sim::seeded::{EXACTLY_ONCE, replay, run_all};
 
 #[test]
 fn every_promise_holds_for_twenty_thousand_seeds() {
@@ -13,8 +13,15 @@ fn every_promise_holds_for_twenty_thousand_seeds() {
 }
 
 #[test]
+fn every_promise_holds_for_fifteen_thousand_seeds_with_transactions() {
+    let totals = run_all(EXACTLY_ONCE..EXACTLY_ONCE + 15_000).unwrap_or_else(|failed| panic!("{failed}"));
+    let common = [totals.published, totals.dead_letters, totals.disruptions, totals.entries, totals.trims];
+    assert!(common.iter().all(|&count| count > 5000) && totals.rejected > 500 && totals.killers > 50, "{totals:?}");
+}
+
+#[test]
 fn a_seed_decides_everything() {
-    for seed in 0..50 {
+    for seed in (0..50).chain(EXACTLY_ONCE..EXACTLY_ONCE + 20) {
         assert_eq!(replay(seed), replay(seed));
         assert_ne!(replay(seed), replay(seed + 1));
     }

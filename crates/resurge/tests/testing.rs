@@ -123,3 +123,15 @@ fn a_record_for_a_topic_without_a_handler_is_an_error() {
     let error = Trial::new(consumer).send(Input::to("order")).run().unwrap_err();
     assert!(error.to_string().contains("sent to order, which has no handler"));
 }
+
+#[test]
+fn under_exactly_once_it_gives_what_was_committed() {
+    let handle = async |record: Record| match record.offset() {
+        0 => Err(Failure::new("Bad", "")),
+        offset => Ok(Output::to("invoices").value(vec![0; if offset == 1 { 1 } else { 2 << 20 }])),
+    };
+    let consumer = consumer().guarantee(resurge::Guarantee::ExactlyOnce).topic("orders", handle);
+    let report =
+        ["a", "a", "b"].into_iter().fold(Trial::new(consumer), |trial, key| trial.send(order(key, ""))).run().unwrap();
+    assert_eq!((report.outputs.len(), report.dead_letters.len(), report.pending), (1, 2, 0));
+}

@@ -6,3 +6,4 @@ mod found;
 mod outages;
 mod parking;
 mod support;
+mod transactions;

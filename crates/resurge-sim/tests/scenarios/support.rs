@@ -4,9 +4,9 @@ pub use std::time::Duration;
 pub use resurge_core::engine::{Call, Commit, Notice, PartitionId, Status};
 use resurge_core::plan::Plan;
 use resurge_core::record::{Delivery, Headers, Payload};
-pub use resurge_core::settings::{GiveUp, Layout, Retry, Settings};
+pub use resurge_core::settings::{GiveUp, Guarantee, Layout, Retry, Settings};
 pub use resurge_core::time::Time;
-pub use resurge_core::verdict::{Failure, Outcome, Reason, Verdict};
+pub use resurge_core::verdict::{Failure, Outcome, Output, Reason, Verdict};
 use resurge_sim::broker::{Broker, Protocol};
 use resurge_sim::check::{Conditions, check};
 pub use resurge_sim::history::Event;
@@ -28,7 +28,7 @@ type Script = Box<dyn FnMut(Duration, &Delivery) -> Option<Failure>>;
 
 /// Answers each record with the verdict that its value names, unless the script has a failure for it.
 ///
-/// `hang` is never answered, `kill` kills the member, and `whole` fails its batch as a whole.
+/// `hang` is never answered, `kill` kills the member, `whole` fails its batch as a whole, and `emit` emits a kilobyte.
 #[derive(Default)]
 pub struct ByValue {
     pub script: Option<Script>,
@@ -47,6 +47,7 @@ impl ByValue {
         let scripted = self.script.as_mut().and_then(|script| script(now.since(start_time()), delivery));
         match (scripted, value(delivery).parse().unwrap_or(Verdict::Ok)) {
             (Some(failure), _) => failure.into(),
+            (None, _) if value(delivery) == "emit" => Outcome::Handled(vec![Output::to("out").value([0; 1000])]),
             (None, Verdict::Ok) => Outcome::Handled(Vec::new()),
             (None, verdict) => Failure::new("E", "x".repeat(self.message_bytes)).verdict(verdict).into(),
         }
