@@ -391,7 +391,7 @@ impl Partition {
             failed: entry.trouble.as_ref().map(|trouble| (trouble.history, trouble.standing)),
         });
         let inherited = self.inherited.iter().copied().filter(|hole| hole.offset >= position);
-        let count = self.journal.parked_or_expected().try_into().unwrap_or(u32::MAX);
+        let count = self.journal.parked_by_commit().try_into().unwrap_or(u32::MAX);
         let parked = self.journal.plan.as_ref().filter(|_| count > 0);
         Some(ProgressMap {
             topic: crate::progress::fingerprint(self.topic_id),

@@ -124,7 +124,10 @@ impl<H: Handlers> World<H> {
                 self.hinder(lasts);
             }
             Fault::ParkedBytesMax(bytes) => self.troubles.parked_bytes_max = Some(bytes),
-            Fault::OutputBytesMax(bytes) => self.troubles.output_bytes_max = Some(bytes),
+            Fault::OutputBytesMax(bytes) => {
+                self.troubles.output_bytes_max = Some(bytes);
+                self.endanger_kept_writes();
+            }
             Fault::TakeId(member) => {
                 self.take_id(member);
                 self.hinder(Duration::ZERO);
@@ -135,10 +138,7 @@ impl<H: Handlers> World<H> {
             }
             Fault::DeleteDeadLetterTopic => {
                 self.troubles.dead_letter_topic_is_missing = true;
-                // A transaction's kept dead letters may fail for so long that they are given up.
-                if self.has_transactions() {
-                    prolong(&mut self.troubles.aftermath, DELAY_MAX);
-                }
+                self.endanger_kept_writes();
             }
             Fault::Retention(partition, before) => {
                 let offsets = self.broker.log(partition).delete_before(before);
@@ -148,6 +148,13 @@ impl<H: Handlers> World<H> {
                 let offsets = self.broker.log(partition).compact();
                 self.deleted(partition, offsets);
             }
+        }
+    }
+
+    /// What a transaction has stored may now be refused after an abort, until its member gives it up.
+    fn endanger_kept_writes(&mut self) {
+        if self.has_transactions() {
+            self.troubles.aftermath = self.troubles.aftermath.max(self.now + DELAY_MAX);
         }
     }
 

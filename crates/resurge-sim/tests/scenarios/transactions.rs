@@ -86,3 +86,22 @@ fn an_idle_journal_is_not_claimed_again_over_its_markers() {
     run.pass(600_000);
     assert_eq!(run.journal_size(), (2, 2));
 }
+
+#[test]
+fn a_record_that_is_too_large_to_park_aborts_one_transaction_however_often_it_fails() {
+    let mut run = exactly_once(|settings| settings.retry = Retry::default().park_after(Duration::ZERO));
+    run.world.inject(Fault::ParkedBytesMax(0));
+    run.produce(FIRST, "a", "retry");
+    run.assert_promises_hold_once_settled();
+    assert_eq!((run.calls().len(), run.status().transaction_errors["abortable"]), (10, 1));
+}
+
+#[test]
+fn the_commit_that_parks_a_record_says_so() {
+    let mut run = exactly_once(|settings| settings.retry.park_after = Some(Duration::ZERO));
+    run.produce(FIRST, "a", "retry");
+    while run.world.broker.journals[&FIRST].stable_end() < 4 {
+        run.pass(1);
+    }
+    assert!(!run.world.has_none_parked());
+}

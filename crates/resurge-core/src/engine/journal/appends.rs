@@ -69,6 +69,10 @@ impl Outbox {
         !self.ended.is_empty()
     }
 
+    pub fn sent_as_parked(&self) -> impl Iterator<Item = u32> {
+        self.sent.iter().filter_map(|sent| if let Sent::Parked(slot) = sent { Some(*slot) } else { None })
+    }
+
     pub fn sent_as_done(&self) -> impl Iterator<Item = u32> {
         // They lead their run.
         self.sent

@@ -84,6 +84,8 @@ impl Partition {
         self.is_dirty |= self.ledger.is_hole(index);
         let Link::Slot(slot) = self.ledger[index].link else { return };
         match self.journal.index[slot].stored {
+            // Each new try would abort a transaction.
+            Stored::Refused if self.journal.is_transactional => {}
             Stored::Current | Stored::Refused => self.journal.queue(slot),
             Stored::Sent => self.journal.index[slot].stored = Stored::SentStale,
             Stored::Queued | Stored::SentStale => {}

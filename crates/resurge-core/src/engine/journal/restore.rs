@@ -51,9 +51,9 @@ impl Journal {
         }
     }
 
-    /// How many records it has, as far as that is known.
-    pub fn parked_or_expected(&self) -> usize {
-        self.restore.as_ref().map_or(self.parked(), |restore| restore.expected as usize)
+    /// How many records a commit is to say that it has.
+    pub fn parked_by_commit(&self) -> usize {
+        self.restore.as_ref().map_or(self.parked() + self.sealed_as_new(), |restore| restore.expected as usize)
     }
 
     pub(super) fn restore_anew(&mut self, now: Time) {

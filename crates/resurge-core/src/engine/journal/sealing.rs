@@ -8,7 +8,7 @@ use foldhash::fast::FixedState;
 
 use super::Journal;
 use super::claims::Claim;
-use super::index::NONE;
+use super::index::{NONE, NOWHERE};
 use crate::engine::entry::Link;
 use crate::engine::partition::{Leaving, Partition};
 use crate::engine::{Engine, Ownership};
@@ -35,6 +35,14 @@ impl Journal {
     pub fn sealed_as_done(&self) -> HashSet<u32, FixedState> {
         let slots = self.outbox.sent_as_done().filter(|_| self.is_transactional);
         slots.map(|slot| self.index[slot].entry).filter(|&entry| entry != NONE).collect()
+    }
+
+    /// How many records are parked for the first time by the open transaction, or by one that isn't read back yet.
+    pub(super) fn sealed_as_new(&self) -> usize {
+        self.outbox
+            .sent_as_parked()
+            .filter(|&slot| self.is_transactional && self.index[slot].position == NOWHERE)
+            .count()
     }
 
     /// The transaction has committed.
