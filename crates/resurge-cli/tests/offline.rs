@@ -114,6 +114,8 @@ error: retry.attempts: out of range
         ("guarantee = 'exactly-once'\ncommit_interval = '6s'", 5, "raise transaction.timeout.ms"),
         ("guarantee = 'exactly-once'\n[kafka]\n'isolation.level' = 'read_uncommitted'", 6, "repeat its outputs"),
         ("guarantee = 'exactly-once'\n[kafka]\n'transaction.timeout.ms' = '5s'", 6, "1000 or more milliseconds"),
+        ("guarantee = 'exactly-once'\ntransactional_id = 'a-{rand}'", 5, "{group} and {random}"),
+        ("guarantee = 'exactly-once'\n[kafka]\n'delivery.timeout.ms' = 120000", 6, "can't outlast its transaction"),
         ("memory = '12'", 4, "\"4MiB\" or more"),
         ("[handler]\nconcurrency = 3", 5, "above the first [table]"),
         ("[handler]\nurl = 'localhost:80'", 5, "http://127.0.0.1:8080"),

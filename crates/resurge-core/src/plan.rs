@@ -168,7 +168,11 @@ fn plan_transactions(settings: &Settings) -> Result<Option<TransactionPlan>, Pro
     let message = "a new owner would not wait for its predecessor's transaction, and would repeat its outputs";
     require(is_isolated, &["kafka"], "isolation.level", message, "remove it")?;
 
-    let id = transactional_id.as_deref().unwrap_or("{group}-{random}").replace("{group}", group);
+    let pattern = transactional_id.as_deref().unwrap_or("{group}-{random}");
+    let is_known = !pattern.replace("{group}", "").replace(TransactionPlan::RANDOM, "").contains(['{', '}']);
+    let help = "it may use {group} and {random}, and ${NAME} for a variable of the environment";
+    require(is_known, &[], "transactional_id", "it has an unknown placeholder", help)?;
+    let id = pattern.replace("{group}", group);
     let is_usable = !id.trim().is_empty() && id.len() <= 1000 && !id.contains(char::is_control);
     let help = r#"write up to 1,000 printable characters, such as "{group}-{random}""#;
     require(is_usable, &[], "transactional_id", "this is not a transactional id", help)?;
@@ -177,6 +181,12 @@ fn plan_transactions(settings: &Settings) -> Result<Option<TransactionPlan>, Pro
     let millis = kafka.get(key).map_or(Some(10_000), |millis| millis.expose().parse().ok());
     require(millis >= Some(1000), &["kafka"], key, "out of range", "write 1000 or more milliseconds")?;
     let timeout = Duration::from_millis(millis.unwrap_or_default());
+    for key in ["delivery.timeout.ms", "message.timeout.ms"] {
+        let is_longer = kafka.get(key).and_then(|own| own.expose().parse().ok()) > millis;
+        let message =
+            format!("a write can't outlast its transaction, which the brokers abort after {}", Human(timeout));
+        require(!is_longer, &["kafka"], key, &message, "remove it, or raise transaction.timeout.ms")?;
+    }
     let interval = commit_interval.unwrap_or(Duration::from_millis(100));
     let message =
         format!("the brokers abort a transaction after {}, and its commit needs half of that", Human(timeout));

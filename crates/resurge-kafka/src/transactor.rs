@@ -3,7 +3,7 @@
 //! [`Producer`]: crate::Producer
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rdkafka::types::{RDKafkaErrorCode, RDKafkaRespErr as Code};
 use rdkafka_sys as sys;
@@ -14,6 +14,9 @@ use resurge_core::engine::{
 use crate::Lookup;
 use crate::consumer::commit_error;
 use crate::native::{Client, NO_ERROR, millis, string};
+
+/// After a write has failed, librdkafka retries those behind it until they time out, unless it is asked again.
+const SLICE: Duration = Duration::from_millis(50);
 
 type Stepped = Result<(), TransactionError>;
 
@@ -52,9 +55,13 @@ impl Transactor {
         let (client, timeout, member) = (self.client.native_ptr(), millis(self.timeout), &self.member.0);
         let error = |kind, text: &str| TransactionError { kind, text: text.to_owned(), may_have_committed: false };
         // Writes end first, so that whatever the commit then meets is its own.
+        let deadline = Instant::now() + 2 * self.timeout;
         // SAFETY: the client is live.
-        if unsafe { sys::rd_kafka_flush(client, 2 * timeout) } != NO_ERROR {
-            return Err(error(Kind::Network, "its writes are still unconfirmed"));
+        while unsafe { sys::rd_kafka_flush(client, millis(SLICE)) } != NO_ERROR {
+            self.failure().map_or(Ok(()), |(_, failure)| Err(failure))?;
+            if Instant::now() >= deadline {
+                return Err(error(Kind::Network, "its writes are still unconfirmed"));
+            }
         }
         let membership = member.membership().ok_or_else(|| error(Kind::Evicted, "this member is out of the group"))?;
         let offsets = member.offsets(commits);
@@ -69,26 +76,49 @@ impl Transactor {
         unsafe {
             let error = sys::rd_kafka_commit_transaction(self.client.native_ptr(), millis(self.timeout));
             let is_retriable = sys::rd_kafka_error_is_retriable(error) != 0;
+            let code = sys::rd_kafka_error_code(error);
             // That is librdkafka's word for a failed write, over which it doesn't ask the coordinator.
-            let may_have_committed =
-                is_repeat || sys::rd_kafka_error_code(error) != Code::RD_KAFKA_RESP_ERR__INCONSISTENT;
+            let may_have_committed = is_repeat || code != Code::RD_KAFKA_RESP_ERR__INCONSISTENT;
             self.judge(error).map_err(|error| {
-                let kind = if is_retriable { Kind::CommitTimeout } else { error.kind };
+                let kind = match code {
+                    _ if is_retriable => Kind::CommitTimeout,
+                    // That is how some brokers answer the commit of a transaction that has timed out.
+                    Code::RD_KAFKA_RESP_ERR_INVALID_TXN_STATE => Kind::Fenced,
+                    _ => error.kind,
+                };
                 TransactionError { kind, may_have_committed, ..error }
             })
         }
     }
 
-    fn abort(&self) -> Stepped {
-        // Only a call that it refuses shows why librdkafka has dropped the writes.
-        let cause = self.begin().err().filter(|cause| cause.kind == Kind::Denied || cause.kind == Kind::ExpiredId);
-        if let Some(cause) = cause.clone().filter(|cause| cause.kind == Kind::ExpiredId) {
-            return Err(cause);
+    /// Why the transaction has failed, if it has. Only a call that librdkafka refuses shows that.
+    fn failure(&self) -> Option<(RDKafkaErrorCode, TransactionError)> {
+        // SAFETY: the client is live, and the error is ours. It is null or live until `judge` destroys it.
+        unsafe {
+            let error = sys::rd_kafka_begin_transaction(self.client.native_ptr());
+            let code = sys::rd_kafka_error_code(error).into();
+            self.judge(error).err().filter(|_| code != RDKafkaErrorCode::State).map(|error| (code, error))
         }
-        // SAFETY: the client is live, and the error is ours.
-        let aborted =
-            unsafe { self.judge(sys::rd_kafka_abort_transaction(self.client.native_ptr(), millis(self.timeout))) };
-        cause.map_or(aborted, Err)
+    }
+
+    fn abort(&self) -> Stepped {
+        use RDKafkaErrorCode::{OperationNotAttempted, UnknownTopicOrPartition};
+        let denial = match self.failure() {
+            // The coordinator has no transaction to abort, and only a new producer learns at once which topic is gone.
+            Some((UnknownTopicOrPartition | OperationNotAttempted, cause)) => return Err(cause),
+            Some((_, cause)) if cause.kind == Kind::ExpiredId => return Err(cause),
+            failure => failure.map(|(_, cause)| cause).filter(|cause| cause.kind == Kind::Denied),
+        };
+        let deadline = Instant::now() + self.timeout;
+        loop {
+            // SAFETY: the client is live, and the error is ours.
+            match unsafe { self.judge(sys::rd_kafka_abort_transaction(self.client.native_ptr(), millis(SLICE))) } {
+                Err(error) if error.kind == Kind::Network && Instant::now() < deadline => {
+                    std::thread::sleep(SLICE / 10)
+                }
+                aborted => return denial.map_or(aborted, Err),
+            }
+        }
     }
 
     /// # Safety
@@ -98,12 +128,11 @@ impl Transactor {
             return Ok(());
         }
         // SAFETY: the caller's promise.
-        let (code, text, is_retriable, is_fatal) = unsafe {
+        let (code, text, is_retriable) = unsafe {
             let read = (
                 sys::rd_kafka_error_code(error),
                 string(sys::rd_kafka_error_string(error)).unwrap_or_default(),
                 sys::rd_kafka_error_is_retriable(error) != 0,
-                sys::rd_kafka_error_is_fatal(error) != 0,
             );
             sys::rd_kafka_error_destroy(error);
             read
@@ -113,8 +142,6 @@ impl Transactor {
             // librdkafka has one code for both.
             (Fenced | InvalidProducerEpoch, _) if text.starts_with("ProduceRequest") => Kind::InvalidEpoch,
             (Fenced | InvalidProducerEpoch | ProducerFenced, _) => Kind::Fenced,
-            // That is how some brokers answer the commit of a transaction that has timed out.
-            (InvalidTransactionalState, _) if is_fatal => Kind::Fenced,
             (InvalidProducerIdMapping | UnknownProducerId, _) => Kind::ExpiredId,
             (TransactionalIdAuthorizationFailed | ClusterAuthorizationFailed, _) => Kind::Denied,
             (TopicAuthorizationFailed | GroupAuthorizationFailed, _) => Kind::Denied,

@@ -37,6 +37,8 @@ pub(super) struct Pending {
     pub place: u32,
     pub error: Option<String>,
     pub retry_at: Time,
+    /// Whether it was in a batch that was refused for some record, so that it is sent with no other record's.
+    pub is_suspect: bool,
     failures: u32,
 }
 
@@ -122,7 +124,17 @@ impl Engine {
         self.partitions.expect(record.ownership).enter(record.entry, Phase::Writing(count), self.now);
         for write in writes {
             let (stage, retry_at) = (Stage::Queued, Time::EPOCH);
-            let pending = Pending { record, write, stage, count, place: 0, error: None, retry_at, failures: 0 };
+            let pending = Pending {
+                record,
+                write,
+                stage,
+                count,
+                place: 0,
+                error: None,
+                retry_at,
+                is_suspect: false,
+                failures: 0,
+            };
             let id = WriteId(self.writes.pending.insert(pending));
             self.account(id, |total, cost| *total += cost);
             match &mut self.transactions {

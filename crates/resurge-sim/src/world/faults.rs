@@ -152,7 +152,7 @@ impl<H: Handlers> World<H> {
     }
 
     /// What a transaction has stored may now be refused after an abort, until its member gives it up.
-    fn endanger_kept_writes(&mut self) {
+    pub(super) fn endanger_kept_writes(&mut self) {
         if self.has_transactions() {
             self.troubles.aftermath = self.troubles.aftermath.max(self.now + DELAY_MAX);
         }
@@ -194,6 +194,9 @@ impl<H: Handlers> World<H> {
             // Each partition may read one parked record back whatever the budget.
             let unfinished: usize =
                 status.partitions.iter().map(|it| it.unfinished.saturating_sub(it.parked.min(1))).sum();
+            // Any of the tombstones may be among them, and those take next to nothing.
+            let records = self.members[member].tenures.keys().flat_map(|id| self.broker.logs[id].from(0));
+            let unfinished = unfinished.saturating_sub(records.filter(|it| it.payload.value().is_none()).count());
             self.record(Event::Observed(member, Box::new(status), unfinished as u64 * record_bytes));
         }
     }

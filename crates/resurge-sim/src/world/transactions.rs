@@ -244,6 +244,7 @@ impl<H: Handlers> World<H> {
                 if write.size() > self.troubles.output_bytes_max.unwrap_or(OUTPUT_BYTES_MAX) =>
             {
                 self.record(Event::Rejected(origin.position));
+                self.endanger_kept_writes();
                 Some((WriteErrorKind::TooLarge, "message too large"))
             }
             Item::Append(_, append)

@@ -130,8 +130,13 @@ impl Topic {
         (0..self.partitions(&self.retry)).map(size).sum()
     }
 
-    pub fn delete(&self, name: &str) {
+    /// It may be back before anyone has seen it gone.
+    pub fn delete_unseen(&self, name: &str) {
         RUNTIME.block_on(self.admin.delete_topics(&[name], &AdminOptions::new())).unwrap().remove(0).unwrap();
+    }
+
+    pub fn delete(&self, name: &str) {
+        self.delete_unseen(name);
         eventually("the topic is gone", || self.partitions(name) == 0);
     }
 

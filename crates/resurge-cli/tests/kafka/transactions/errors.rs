@@ -109,7 +109,7 @@ fn a_missing_permission_or_a_refused_timeout_stops_it_with_the_cause() {
         assert!(member.log().lines().last().unwrap().contains(cause), "{cause}");
     };
     let too_long = format!("{EXACTLY_ONCE}\n[kafka]\n'transaction.timeout.ms' = 1000000");
-    assert_stops(topic.run(&server, &too_long), "transaction.max.timeout.ms must be at least 1000000");
+    assert_stops(topic.run(&server, &too_long), "now 1000000, must not exceed their transaction.max.timeout.ms");
 
     let (name, out) = (&topic.name, topic.out());
     let allow =

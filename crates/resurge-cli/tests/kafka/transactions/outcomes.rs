@@ -86,18 +86,53 @@ fn only_the_records_whose_outputs_a_topic_refuses_are_dead_lettered() {
         let refused = match record.offset() {
             100 => Some(Output::to(&*out).value(noise(2000))),
             250 => Some(Output::to(&*out).value(noise(3_000_000))),
-            400 => Some(Output::to(&*compacted).value("no key")),
+            400 | 420 => Some(Output::to(&*compacted).value("no key")),
+            370..450 => Some(Output::to(&*compacted).key("a key").value("in the same batch")),
             _ => None,
         };
         async move { anyhow::Ok([output].into_iter().chain(refused).collect::<Vec<_>>()) }
     };
     let running = Running::start(consumer(&topic).guarantee(Guarantee::ExactlyOnce).topic(&topic.name, handle));
     let letters = topic.assert_exactly_once();
-    assert_eq!(summaries(&letters), ["100 invalid 1", "250 invalid 1", "400 invalid 1"]);
+    assert_eq!(summaries(&letters), ["100 invalid 1", "250 invalid 1", "400 invalid 1", "420 invalid 1"]);
     assert!(letters[0].get("error") == "OutputRejected" && letters[0].get("message").contains("2000 bytes"));
     assert_eq!(calls.all().len(), 600);
-    assert!(running.status().transaction_errors["abortable"] >= 1);
+    let errors = running.status().transaction_errors;
+    assert!(errors["abortable"] >= 1 && errors["network"] + errors["fenced"] == 0, "{errors:?}");
     running.stop();
+}
+
+#[test]
+fn outputs_queued_behind_one_that_is_too_large_do_not_hold_up_the_abort() {
+    let topic = Topic::new(1);
+    topic.create(&topic.out(), 1, &[]);
+    topic.produce(0..1000);
+    let out = topic.out();
+    let handle = move |record: Record| {
+        let value =
+            if record.offset() % 100 == 50 { noise(1_100_000) } else { format!("0@{}", record.offset()).into() };
+        std::future::ready(anyhow::Ok(Output::to(&*out).key(record.key().unwrap()).value(value)))
+    };
+    let running = Running::start(consumer(&topic).guarantee(Guarantee::ExactlyOnce).topic(&topic.name, handle));
+    assert_eq!(topic.assert_exactly_once().len(), 10);
+    let errors = running.status().transaction_errors;
+    assert_eq!(errors.values().sum::<u64>(), errors["abortable"], "{errors:?}");
+    running.stop();
+}
+
+#[test]
+fn deleted_topics_come_back_and_are_not_taken_for_a_fencing() {
+    let topic = Topic::new(1);
+    let server = topic.relay(|call| ok_if(call.offset % 10 != 0, 500));
+    let retry = format!("[retry]\nattempts = 2\nimmediate = 0\npark_after = '0s'\n{QUICK}");
+    let member = topic.run(&server, &format!("{EXACTLY_ONCE}\ntransactional_id = '{{group}}'\n{retry}"));
+    for name in [None, Some(topic.out()), Some(topic.dlt.clone()), Some(topic.retry.clone())] {
+        name.iter().for_each(|name| topic.delete_unseen(name));
+        topic.produce(0..10);
+        topic.wait_until_nothing_waits();
+    }
+    eventually("all since is readable", || topic.read(&topic.out()).len() == 27 && topic.dead_letters().len() == 2);
+    assert_eq!(member.errors("fenced") + member.errors("invalid-epoch"), 0);
 }
 
 #[test]

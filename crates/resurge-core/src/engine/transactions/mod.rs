@@ -41,6 +41,8 @@ pub(super) struct Transactions {
     /// Those of this transaction.
     sent: Vec<WriteId>,
     in_flight: usize,
+    /// Whether the latest of them are a suspect's.
+    has_sent_suspect: bool,
     /// Those of ended records that an abort has left to be sent again.
     unsent_kept: VecDeque<WriteId>,
     /// To be announced once they are committed.
@@ -97,6 +99,7 @@ impl Transactions {
             should_review_held: false,
             sent: Vec::new(),
             in_flight: 0,
+            has_sent_suspect: false,
             unsent_kept: VecDeque::new(),
             dead_letters: Vec::new(),
             failed_writes: Vec::new(),
@@ -212,7 +215,9 @@ impl Engine {
     fn ask_for_commit(&mut self) -> (State, Option<TransactionStep>) {
         let commits = self.take_snapshot();
         let transactions = transactions!(self);
-        transactions.commit_at = self.now + transactions.plan.interval;
+        // One that recovers leaves out what is new, which needn't wait another interval for that.
+        transactions.commit_at =
+            if transactions.is_recovering { self.now } else { self.now + transactions.plan.interval };
         if commits.is_empty() {
             assert!(transactions.sent.is_empty(), "a transaction has writes and no offsets");
             // So that it isn't closed again at once, over entries that can't be sent.

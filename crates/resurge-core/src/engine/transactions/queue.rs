@@ -2,7 +2,7 @@
 //!
 //! One failed write aborts all the others. So writes for a topic that fails are held, and tried only now and then.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::{Transactions, transactions};
@@ -72,6 +72,12 @@ impl Engine {
         }
         while let Some(&first) = transactions!(self).queued.front() {
             let Pending { record, count, .. } = self.writes.pending[first.0];
+            let Transactions { queued, in_flight, has_sent_suspect, .. } = transactions!(self);
+            let is_suspect = queued.iter().take(count as usize).any(|id| self.writes.pending[id.0].is_suspect);
+            if *in_flight > 0 && (is_suspect || *has_sent_suspect) {
+                return;
+            }
+            *has_sent_suspect = is_suspect;
             let (obstacle, place) = (self.obstacle(first), transactions!(self).sent.len());
             for _ in 0..count {
                 let id = transactions!(self).queued.pop_front().expect("a record's writes lie together");
@@ -179,6 +185,8 @@ impl Engine {
         let (failed, batch_bytes, mut rejected) = (std::mem::take(failed_writes), *batch_bytes, BTreeMap::new());
         let too_large = failed.iter().filter(|(_, error)| error.kind == WriteErrorKind::TooLarge);
         let too_large_bytes: usize = too_large.map(|(id, _)| self.write(*id).size()).sum();
+        let invalid = failed.iter().filter(|(_, error)| error.kind == WriteErrorKind::Invalid);
+        let invalid_records: BTreeSet<_> = invalid.map(|(id, _)| self.writes.pending[id.0].record).collect();
         for (id, error) in failed.into_iter().filter(|(_, error)| error.kind != WriteErrorKind::Aborted) {
             let (pending, transactions) = (&mut self.writes.pending[id.0], transactions!(self));
             let (size, is_kept) = (pending.write.size(), pending.stage == Stage::Resent);
@@ -187,6 +195,10 @@ impl Engine {
                 // The broker judges a batch as a whole, and this one may have had others.
                 WriteErrorKind::TooLarge if size <= batch_bytes && size < too_large_bytes => {
                     transactions.batch_bytes = batch_bytes.min(too_large_bytes) / 2;
+                    continue;
+                }
+                WriteErrorKind::Invalid if invalid_records.len() > 1 && !is_kept => {
+                    pending.is_suspect = true;
                     continue;
                 }
                 WriteErrorKind::TooLarge | WriteErrorKind::Invalid if !is_kept => match pending.write.kind {

@@ -22,7 +22,14 @@ const FENCINGS_WINDOW: Duration = Duration::from_secs(300);
 impl Engine {
     pub(super) fn recover(&mut self, mut error: TransactionError) {
         self.plan.secrets.clean(&mut error.text, crate::dead_letter::MESSAGE_BYTES_MAX);
-        let (kind, was) = (error.kind, transactions!(self).state);
+        let was = transactions!(self).state;
+        // A failed write says more than the abort that it led to.
+        if let (Kind::Abortable | Kind::Network, Some(cause)) =
+            (error.kind, self.failed_write().filter(|_| was == State::Aborting))
+        {
+            error = cause;
+        }
+        let kind = error.kind;
         if let Some(message) = self.hopeless_cause(&error) {
             self.abandon_commit();
             self.roll_back();
@@ -48,18 +55,21 @@ impl Engine {
         transactions!(self).state = State::Spent(self.now + delay.max(rest.time));
     }
 
-    pub(super) fn resume_after_abort(&mut self) {
+    /// The write that has failed this transaction, as an error of the transaction's.
+    fn failed_write(&mut self) -> Option<TransactionError> {
         let transactions = transactions!(self);
         let errors = transactions.failed_writes.iter().map(|(_, error)| error).chain(&transactions.failed_append);
         let causes = errors.filter(|error| error.kind != WriteErrorKind::Aborted);
-        if let Some(cause) = causes.max_by_key(|error| error.kind == WriteErrorKind::Denied) {
-            let error = |kind| TransactionError { kind, text: cause.text.clone(), may_have_committed: false };
-            if cause.kind == WriteErrorKind::Denied {
-                let error = error(Kind::Denied);
-                return self.recover(error);
-            }
-            let error = error(Kind::Abortable);
-            self.count_failure(error);
+        let cause = causes.max_by_key(|error| error.kind == WriteErrorKind::Denied)?;
+        let kind = if cause.kind == WriteErrorKind::Denied { Kind::Denied } else { Kind::Abortable };
+        Some(TransactionError { kind, text: cause.text.clone(), may_have_committed: false })
+    }
+
+    pub(super) fn resume_after_abort(&mut self) {
+        match self.failed_write() {
+            Some(error) if error.kind == Kind::Denied => return self.recover(error),
+            Some(error) => _ = self.count_failure(error),
+            None => {}
         }
         let rest = self.roll_back();
         let state = if rest.needs_producer { State::Spent } else { State::Resting };
@@ -98,8 +108,8 @@ impl Engine {
                 ))
             }
             Kind::Unsupported => Some(format!(
-                "the brokers refuse our transactions: {text}; their transaction.max.timeout.ms must be at least {}, \
-                 and their offset.metadata.max.bytes at least 4096",
+                "the brokers refuse our transactions: {text}; transaction.timeout.ms under [kafka], now {}, must not \
+                 exceed their transaction.max.timeout.ms, and their offset.metadata.max.bytes must be 4096 or more",
                 timeout.as_millis()
             )),
             Kind::Fenced | Kind::InvalidEpoch if !has_timed_out && !pattern.contains(TransactionPlan::RANDOM) => {
