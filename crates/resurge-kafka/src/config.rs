@@ -40,6 +40,8 @@ pub struct Config {
 impl Config {
     /// Has librdkafka check the user's properties.
     pub fn new(settings: &Settings) -> Result<Self, Error> {
+        // Left to librdkafka, OpenSSL would free its state at exit, under the threads of clients that are still closing.
+        openssl_sys::init();
         let config = Self { settings: settings.clone() };
         config.with_defaults(&[]).create_native_config()?;
         Ok(config)

@@ -85,3 +85,14 @@ fn an_unreachable_broker_is_a_clear_error() {
             && member.log().contains("Connection refused")
     );
 }
+
+#[test]
+fn it_exits_cleanly_while_its_tls_clients_are_still_closing() {
+    let (topic, handler) = (Topic::new(1), "url = 'http://127.0.0.1:1/'");
+    let settings = format!("guarantee = 'exactly-once'\n{}", secure(USER, PASSWORD));
+    for _ in 0..8 {
+        let mut member = topic.run_at(&shared_cluster().secure_brokers(), &settings, handler);
+        member.wait_for_log("starting a transactional producer");
+        member.stop();
+    }
+}

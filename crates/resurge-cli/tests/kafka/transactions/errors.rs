@@ -124,6 +124,7 @@ fn a_missing_permission_or_a_refused_timeout_stops_it_with_the_cause() {
     assert_stops(as_guest(), &format!("Write on the topic {out}"));
     allow(&format!("Describe --topic {out}"));
     assert_stops(as_guest(), &format!("Write on the topic {out}"));
+    assert!(!topic.progress().unwrap().is_in_use, "the next owner would take that stop for a crash");
     allow(&format!("Write --topic {out}"));
     let _member = as_guest();
     assert!(topic.assert_exactly_once().is_empty());

@@ -60,6 +60,8 @@ pub(super) struct Transactions {
     failures: u32,
     /// When the producer was lately fenced with no timeout to explain it.
     fenced_at: VecDeque<Time>,
+    /// A permission that is missing. No new write is sent while the member stops over it.
+    denial: Option<String>,
     /// The latest error, until a transaction commits.
     pub error: Option<TransactionError>,
 }
@@ -109,6 +111,7 @@ impl Transactions {
             failures_to_keep: 0,
             failures: 0,
             fenced_at: VecDeque::new(),
+            denial: None,
             error: None,
         }
     }

@@ -101,6 +101,9 @@ impl Engine {
     fn obstacle(&mut self, first: WriteId) -> Option<Option<String>> {
         let (Pending { record, count, .. }, transactions) = (&self.writes.pending[first.0], transactions!(self));
         let partition = self.partitions.writable(record.ownership)?;
+        if transactions.denial.is_some() {
+            return Some(transactions.denial.clone());
+        }
         if partition.may_need_done(record.entry) && !partition.journal.is_ready_to_seal() {
             partition.journal.holds_writes = true;
             return Some(partition.journal.error.clone());

@@ -33,8 +33,14 @@ impl Engine {
         if let Some(message) = self.hopeless_cause(&error) {
             self.abandon_commit();
             self.roll_back();
-            transactions!(self).state = State::Hopeless;
-            self.hand_over(&self.partitions.ids(), Leaving::Lost, Duration::ZERO, false);
+            // A stop with no last commit would pass for a death, and be put down to the records in flight.
+            if kind == Kind::Denied && !error.may_have_committed && !self.is_stopping() {
+                let transactions = transactions!(self);
+                (transactions.state, transactions.denial) = (State::Spent(self.now), Some(error.text));
+            } else {
+                transactions!(self).state = State::Hopeless;
+                self.hand_over(&self.partitions.ids(), Leaving::Lost, Duration::ZERO, false);
+            }
             return self.stop(StopCause::Transactions(message));
         }
         let (may_have_committed, delay) = (error.may_have_committed, self.count_failure(error));
