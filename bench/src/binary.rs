@@ -106,7 +106,11 @@ pub fn child_alone(job: &Job, size: usize) -> Result<Run> {
     for id in 0..job.records {
         let record = Fetched { offset: id as i64 / 12, timestamp: 1_798_761_600_000, payload: payload.clone() };
         line.clear();
-        resurge::wire::json::write_record(id, &Delivery { source: source.clone(), record, attempt: 1 }, &mut line);
+        resurge::wire::json::write_record(
+            id,
+            &Delivery { source: source.clone(), record, attempt: 1, delivery_count: 0 },
+            &mut line,
+        );
         file.write_all(&line)?;
     }
     file.flush()?;

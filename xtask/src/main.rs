@@ -33,8 +33,11 @@ enum Task {
         /// Run them with transactions
         #[arg(long)]
         exactly_once: bool,
+        /// Run them in a share group
+        #[arg(long, conflicts_with = "exactly_once")]
+        share: bool,
         /// Print this one seed's whole trace instead
-        #[arg(long, conflicts_with_all = ["seeds", "first", "exactly_once"])]
+        #[arg(long, conflicts_with_all = ["seeds", "first", "exactly_once", "share"])]
         seed: Option<u64>,
     },
     /// Run real processes on a three-node Kafka through kills, freezes and restarts, and check every promise
@@ -45,6 +48,9 @@ enum Task {
         /// Run with transactions, and check the outputs and dead letters with Kafka's Java client
         #[arg(long)]
         exactly_once: bool,
+        /// Run in a share group
+        #[arg(long, conflicts_with = "exactly_once")]
+        share: bool,
         /// Decides the records and the order of the faults, though not their exact timing
         #[arg(long)]
         seed: Option<u64>,
@@ -75,16 +81,21 @@ enum Kafka {
 /// Clear of 9092, and below the range that the system gives to clients.
 const TEST_PORT: u16 = 19092;
 
-/// The simulator's `seeded::EXACTLY_ONCE`, which this would take long to build for.
+/// The simulator's `seeded::EXACTLY_ONCE` and `seeded::SHARE`, which this would take long to build for.
 const EXACTLY_ONCE: u64 = 1_000_000_000_000;
+const SHARE: u64 = 2 * EXACTLY_ONCE;
 
 fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Kafka(task) => kafka(task),
         Task::Test { keep, arguments } => test(keep, &arguments),
         Task::Sim { seed: Some(seed), .. } => sim(&[seed]),
-        Task::Sim { first, seeds, exactly_once, .. } => sim(&[first + u64::from(exactly_once) * EXACTLY_ONCE, seeds]),
-        Task::Chaos { seconds, exactly_once, seed } => chaos(seconds, exactly_once, seed),
+        Task::Sim { first, seeds, exactly_once, share, .. } => {
+            sim(&[first + u64::from(exactly_once) * EXACTLY_ONCE + u64::from(share) * SHARE, seeds])
+        }
+        Task::Chaos { seconds, exactly_once: true, seed, .. } => chaos("chaos::transactions", seconds, seed),
+        Task::Chaos { seconds, share: true, seed, .. } => chaos("chaos::a_share_group", seconds, seed),
+        Task::Chaos { seconds, seed, .. } => chaos("chaos::every_promise", seconds, seed),
         Task::Bench { arguments } => bench(&arguments),
     };
     result.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
@@ -167,8 +178,7 @@ fn sim(numbers: &[u64]) -> Result<()> {
 }
 
 /// The chaos run is a test, which by default meets each kind of fault once.
-fn chaos(seconds: u64, exactly_once: bool, seed: Option<u64>) -> Result<()> {
-    let name = if exactly_once { "chaos::transactions" } else { "chaos::every_promise" };
+fn chaos(name: &str, seconds: u64, seed: Option<u64>) -> Result<()> {
     let mut test = cargo(&["test", "--workspace", "--test", "kafka", "--", "--nocapture", name]);
     run(test.env("CHAOS_SECONDS", seconds.to_string()).envs(seed.map(|seed| ("CHAOS_SEED", seed.to_string()))))
 }

@@ -53,6 +53,15 @@ const METRICS: &[Metric] = &[
         "Errors of transactions that were recovered from, by kind.",
         |status| by("kind", &status.transaction_errors),
     ),
+    metric("resurge_acknowledgements", Counter, "Acknowledgements sent to a share group, by kind.", |status| {
+        status.share.iter().flat_map(|share| by("kind", &share.acknowledged)).collect()
+    }),
+    metric("resurge_acknowledgement_failures", Counter, "Acknowledgements that failed, each a redelivery.", |status| {
+        status.share.iter().flat_map(|share| one(share.acknowledgement_failures)).collect()
+    }),
+    metric("resurge_redelivered", Counter, "Records that a share group delivered again.", |status| {
+        status.share.iter().flat_map(|share| one(share.redelivered)).collect()
+    }),
     metric("resurge_memory_bytes", Gauge, "Memory taken by records and writes.", |status| {
         one(status.memory_bytes as u64)
     }),

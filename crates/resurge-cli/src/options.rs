@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::Args;
 use resurge::settings::units::{parse_duration, parse_size};
-use resurge::{Config, ConfigError, Guarantee, Ordering, Secret, Settings, Start};
+use resurge::{Config, ConfigError, GroupType, Guarantee, Ordering, Secret, Settings, Start};
 use serde::de::{DeserializeOwned, IntoDeserializer, value};
 
 #[derive(Args)]
@@ -38,7 +38,7 @@ pub struct Overrides {
     /// The bootstrap brokers
     #[arg(long, env = "RESURGE_BROKERS", value_name = "HOST:PORT,...")]
     brokers: Option<String>,
-    /// The consumer group
+    /// The group
     #[arg(long, env = "RESURGE_GROUP")]
     group: Option<String>,
     /// A source topic; repeat it, or use commas, for several
@@ -53,6 +53,9 @@ pub struct Overrides {
     /// The most calls at a time
     #[arg(long, env = "RESURGE_CONCURRENCY", value_name = "N")]
     concurrency: Option<usize>,
+    /// The kind of group: consumer or share
+    #[arg(long, env = "RESURGE_GROUP_TYPE", value_parser = choice::<GroupType>)]
+    group_type: Option<GroupType>,
     /// The delivery guarantee: at-least-once or exactly-once
     #[arg(long, env = "RESURGE_GUARANTEE", value_parser = choice::<Guarantee>)]
     guarantee: Option<Guarantee>,
@@ -107,6 +110,7 @@ impl Overrides {
             });
         }
         set(c, "concurrency", "concurrency", self.concurrency, |settings, calls| settings.concurrency = calls);
+        set(c, "group-type", "group_type", self.group_type, |settings, kind| settings.group_type = kind);
         set(c, "guarantee", "guarantee", self.guarantee, |settings, guarantee| settings.guarantee = guarantee);
         set(c, "ordering", "ordering", self.ordering, |settings, ordering| settings.ordering = ordering);
         set(c, "start", "start", self.start, |settings, start| settings.start = start);
@@ -120,7 +124,7 @@ impl Overrides {
 
 fn set<T>(config: &mut Config, flag: &str, path: &str, value: Option<T>, apply: impl FnOnce(&mut Settings, T)) {
     if let Some(value) = value {
-        let origin = format!("--{flag} or RESURGE_{}", flag.to_ascii_uppercase());
+        let origin = format!("--{flag} or RESURGE_{}", flag.to_ascii_uppercase().replace('-', "_"));
         config.set_from(&origin, path, |settings| apply(settings, value));
     }
 }

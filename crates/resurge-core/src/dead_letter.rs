@@ -45,7 +45,7 @@ pub(crate) struct Account<'a> {
 
 impl Account<'_> {
     pub fn headers(&self) -> Headers {
-        let Delivery { source, record, attempt } = self.delivery;
+        let Delivery { source, record, attempt, .. } = self.delivery;
         let [partition, offset, timestamp, attempts, first_failure] = &mut [itoa::Buffer::new(); 5];
         let values: [&str; NAMES.len()] = [
             "1",

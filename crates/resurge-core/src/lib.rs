@@ -12,6 +12,7 @@ pub mod progress;
 pub mod record;
 pub mod secrets;
 pub mod settings;
+pub mod share;
 pub mod time;
 pub mod topics;
 pub mod verdict;

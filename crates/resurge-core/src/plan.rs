@@ -108,6 +108,8 @@ impl Plan {
         let topics = topics.collect::<Result<Vec<_>, _>>()?;
         topics.iter().try_for_each(|topic| check_journal_is_its_own(&settings, topic, &topics))?;
 
+        crate::share::check(&settings, &topics)?;
+
         // The broker waits max.poll.interval.ms for a hand-over, and the final commit needs part of that.
         let poll_interval = settings.kafka.get("max.poll.interval.ms").and_then(|value| value.expose().parse().ok());
         let hand_over_timeout =
@@ -123,9 +125,16 @@ impl Plan {
             hand_over_timeout,
         })
     }
+
+    /// The topic whose partitions the consumer group owns for a source topic: that topic, or in a share group its
+    /// retry topic, if it has one.
+    pub fn owned_topic(&self, topic: usize) -> Option<&Arc<str>> {
+        let TopicPlan { name, journal, .. } = &self.topics[topic];
+        if self.settings.is_share() { journal.as_ref().map(|journal| &journal.topic) } else { Some(name) }
+    }
 }
 
-fn require(holds: bool, table: &[&str], key: &str, message: &str, help: &str) -> Result<(), Problem> {
+pub(crate) fn require(holds: bool, table: &[&str], key: &str, message: &str, help: &str) -> Result<(), Problem> {
     if holds { Ok(()) } else { Err(Problem::new(table, key, message, help)) }
 }
 

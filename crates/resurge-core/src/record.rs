@@ -220,6 +220,8 @@ pub struct Delivery {
     pub record: Fetched,
     /// Which attempt this is, from 1.
     pub attempt: u32,
+    /// How often a share group's broker had handed the record out when resurge got it; 0 in a consumer group.
+    pub delivery_count: u16,
 }
 
 /// Shows the position, as `TOPIC/PARTITION@OFFSET`.

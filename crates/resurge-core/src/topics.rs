@@ -10,6 +10,7 @@ use crate::engine::PartitionId;
 use crate::plan::{Plan, TopicPlan};
 use crate::progress::{Parked, ProgressMap};
 use crate::settings::GiveUp;
+use crate::share::RETRY_PARTITIONS_MIN;
 
 /// The broker's default for `max.message.bytes`.
 const MESSAGE_BYTES_DEFAULT: u64 = 1_048_588;
@@ -60,6 +61,8 @@ pub struct Needed {
     pub partitions: usize,
     /// The replicas to create it with.
     pub replicas: usize,
+    /// Whether it must have a partition for each of its source's.
+    pub mirrors_source: bool,
     source_message_bytes: u64,
     retention: Option<Duration>,
 }
@@ -81,8 +84,16 @@ pub fn needed(plan: &Plan, sources: &[TopicFacts]) -> Vec<Needed> {
         let letters = ladders.map(|ladder| (&ladder.dead_letter_topic, Role::DeadLetter, topic.dead_letter_retention));
         for (name, role, retention) in letters.chain(topic.journal.iter().map(|it| (&it.topic, Role::Retry, None))) {
             let name = name.clone();
-            let empty =
-                Needed { name: name.clone(), role, partitions: 1, replicas: 1, source_message_bytes: 0, retention };
+            let is_shared = role == Role::Retry && plan.settings.is_share();
+            let empty = Needed {
+                name: name.clone(),
+                role,
+                partitions: if is_shared { RETRY_PARTITIONS_MIN } else { 1 },
+                replicas: 1,
+                mirrors_source: role == Role::Retry && !is_shared,
+                source_message_bytes: 0,
+                retention,
+            };
             // A topic that several sources share must suit them all.
             let need = needed.entry(name).or_insert(empty);
             need.partitions = need.partitions.max(facts.partitions);
@@ -108,6 +119,14 @@ pub fn stranded(plan: &Plan, id: PartitionId, map: &ProgressMap) -> Option<Strin
     })
 }
 
+/// Says that a share group's records wait in a retry topic which `plan` doesn't read.
+pub fn stranded_requests(topic: &str) -> String {
+    format!(
+        "records of this group wait in the retry topic {topic}, which this configuration doesn't read; finish them with \
+         `resurge run --drain`, under retry.layout = \"journal\" and retry.topic = \"{topic}\""
+    )
+}
+
 impl Needed {
     /// Twice the source's limit and the headers, since our compression may do worse than the producer's did.
     fn message_bytes(&self) -> u64 {
@@ -124,9 +143,9 @@ impl Needed {
         ]
     }
 
-    /// Whether the topic must be given more partitions: a journal has one for each of its source's.
+    /// Whether the topic must be given more partitions.
     pub fn outgrows(&self, facts: &TopicFacts) -> bool {
-        self.role == Role::Retry && facts.partitions < self.partitions
+        self.mirrors_source && facts.partitions < self.partitions
     }
 
     /// Checks the topic as it exists.

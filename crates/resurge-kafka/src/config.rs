@@ -31,6 +31,29 @@ impl Purpose {
 /// A sweep reads whole batches, so this much for a single record.
 const JOURNAL_BATCH_BYTES: u64 = 64 * 1024;
 
+/// What librdkafka refuses in a share consumer. It still applies to the other clients.
+const NOT_FOR_SHARE_MEMBERS: [&str; 19] = [
+    "allow.auto.create.topics",
+    "auto.commit.enable",
+    "consume.callback.max.messages",
+    "enable.auto.commit",
+    "enable.partition.eof",
+    "fetch.error.backoff.ms",
+    "fetch.queue.backoff.ms",
+    "group.instance.id",
+    "group.protocol",
+    "group.protocol.type",
+    "group.remote.assignor",
+    "heartbeat.interval.ms",
+    "isolation.level",
+    "message.copy.max.bytes",
+    "partition.assignment.strategy",
+    "session.timeout.ms",
+    "socket.max.fails",
+    "statistics.interval.ms",
+    "topic.blacklist",
+];
+
 /// The properties of the clients for one set of settings.
 #[derive(Clone)]
 pub struct Config {
@@ -126,7 +149,20 @@ impl Config {
         if is_classic && config.get("session.timeout.ms").is_none() {
             config.set("session.timeout.ms", poll_interval.map_or(45_000, |millis| millis.min(45_000)).to_string());
         }
-        config.set("group.id", &self.settings.group);
+        config.set("group.id", self.settings.consumer_group());
+        config
+    }
+
+    /// The properties of a member of the share group, which asks for about this many records at a time.
+    pub fn share_member(&self, records: usize) -> ClientConfig {
+        let records = records.to_string();
+        let mut config =
+            self.with_defaults(&[("check.crcs", "true"), ("fetch.wait.max.ms", "100"), ("max.poll.records", &records)]);
+        NOT_FOR_SHARE_MEMBERS.iter().for_each(|name| _ = config.remove(name));
+        config.set("group.id", &self.settings.group).set("share.acknowledgement.mode", "explicit");
+        config.set("fetch.max.bytes", (self.memory() / 64).to_string());
+        // Not polling is how it holds back, and the broker takes back what it holds for too long anyway.
+        config.set("max.poll.interval.ms", "86400000");
         config
     }
 

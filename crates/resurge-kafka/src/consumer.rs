@@ -176,8 +176,10 @@ pub struct Consumer {
 }
 
 impl Consumer {
-    /// A client for `topics` that hasn't joined yet. `wake` is called when records arrive.
-    pub fn new(config: &Config, topics: &[String], wake: Wake) -> Result<Self, Error> {
+    /// A client for `topics` that hasn't joined yet. An empty name only keeps a place among them.
+    ///
+    /// `wake` is called when records arrive.
+    pub fn new(config: &Config, topics: &[impl AsRef<str>], wake: Wake) -> Result<Self, Error> {
         let events = sys::RD_KAFKA_EVENT_REBALANCE | sys::RD_KAFKA_EVENT_OFFSET_COMMIT;
         let client = native::client(&config.consumer(), RDKafkaType::RD_KAFKA_CONSUMER, events)?;
         // SAFETY: the client is a live consumer, and the queue handle is ours.
@@ -212,8 +214,11 @@ impl Consumer {
     }
 
     fn subscribe(&self) -> Result<(), Error> {
-        let topics = (0..self.shared.topics.len()).map(|topic| (PartitionId { topic, partition: -1 }, None));
-        let list = self.shared.list(topics);
+        let topics = (0..self.shared.topics.len()).filter(|&topic| !self.shared.topics[topic].is_empty());
+        let list = self.shared.list(topics.map(|topic| (PartitionId { topic, partition: -1 }, None)));
+        if list.iter().next().is_none() {
+            return Ok(());
+        }
         // SAFETY: the client and the list are live.
         check(unsafe { sys::rd_kafka_subscribe(self.shared.client.native_ptr(), list.ptr()) })
     }

@@ -39,7 +39,7 @@ pub struct Fetcher {
 }
 
 /// A message that we own.
-struct Message(*mut sys::rd_kafka_message_t);
+pub(crate) struct Message(pub *mut sys::rd_kafka_message_t);
 
 impl Fetcher {
     pub(crate) fn new(shared: Arc<Shared>) -> Self {
@@ -85,13 +85,13 @@ impl Fetcher {
 
 impl Message {
     #[inline]
-    fn fields(&self) -> &sys::rd_kafka_message_t {
+    pub fn fields(&self) -> &sys::rd_kafka_message_t {
         // SAFETY: the message is live until we drop it.
         unsafe { &*self.0 }
     }
 
     #[inline]
-    fn origin(&self) -> (*mut sys::rd_kafka_topic_t, i32) {
+    pub fn origin(&self) -> (*mut sys::rd_kafka_topic_t, i32) {
         (self.fields().rkt, self.fields().partition)
     }
 
@@ -114,7 +114,7 @@ impl Message {
     }
 
     #[inline]
-    fn read(&self, headers: &mut Headers) -> Result<Fetched, Fetch<'static>> {
+    pub fn read(&self, headers: &mut Headers) -> Result<Fetched, Fetch<'static>> {
         let fields = self.fields();
         match fields.err {
             NO_ERROR => {}

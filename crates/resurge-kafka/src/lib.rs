@@ -10,10 +10,12 @@ mod config;
 mod consumer;
 mod embedded;
 mod fetch;
+mod groups;
 mod lookup;
 mod native;
 mod producer;
 mod reader;
+mod share;
 mod transactor;
 
 pub use admin::Admin;
@@ -25,6 +27,7 @@ pub use lookup::Lookup;
 pub use native::Wake;
 pub use producer::Producer;
 pub use reader::Reader;
+pub use share::{PollError, ShareMember};
 pub use transactor::Transactor;
 
 /// A request to Kafka that failed.
@@ -60,6 +63,8 @@ pub enum ErrorKind {
     Dropped,
     /// The broker doesn't know the request.
     Unsupported,
+    /// The broker takes the request for malformed, as it does one about a kind of resource that it doesn't know.
+    InvalidRequest,
     /// Anything else.
     Other,
 }
@@ -84,7 +89,8 @@ impl Error {
             Code::InvalidRecord => ErrorKind::InvalidRecord,
             Code::PurgeQueue | Code::PurgeInflight | Code::State | Code::Fatal | Code::Fenced => ErrorKind::Dropped,
             Code::InvalidProducerEpoch | Code::InvalidDifferentRecord => ErrorKind::Dropped,
-            Code::UnsupportedFeature => ErrorKind::Unsupported,
+            Code::UnsupportedFeature | Code::UnsupportedVersion => ErrorKind::Unsupported,
+            Code::InvalidRequest => ErrorKind::InvalidRequest,
             _ => ErrorKind::Other,
         };
         Self { kind, text }

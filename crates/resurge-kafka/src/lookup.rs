@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::ffi::CString;
-use std::ptr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,10 +11,10 @@ use resurge_core::engine::{Commit, PartitionId};
 use resurge_core::topics::TopicFacts;
 
 use crate::consumer::Shared;
-use crate::native::{self, PartitionList, Queue, check, millis, read_error, slice};
+use crate::native::{self, PartitionList, check, millis, read_error, slice};
 use crate::{Error, ErrorKind};
 
-const TIMEOUT: Duration = Duration::from_secs(10);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Asks the brokers about topics and offsets. Every method blocks, for a limited time.
 #[derive(Clone)]
@@ -47,21 +46,12 @@ impl Lookup {
     /// A topic's id, partitions and replicas. Asking never creates it.
     pub fn describe(&self, topic: &str) -> Result<TopicFacts, Error> {
         let name = CString::new(topic).expect("a topic name has no NUL");
-        let (client, queue) = (self.0.client.native_ptr(), Queue::new(&self.0.client));
-        // SAFETY: the client, the queue and the name are live. The request copies the collection and the options.
-        unsafe {
+        // SAFETY: the client, the options, the queue and the name are live. The request copies the collection.
+        let event = native::ask(&self.0.client, TIMEOUT, |options, queue| unsafe {
             let collection = sys::rd_kafka_TopicCollection_of_topic_names(&mut name.as_ptr(), 1);
-            let options =
-                sys::rd_kafka_AdminOptions_new(client, sys::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_DESCRIBETOPICS);
-            sys::rd_kafka_AdminOptions_set_request_timeout(options, millis(TIMEOUT), ptr::null_mut(), 0);
-            sys::rd_kafka_DescribeTopics(client, collection, options, queue.ptr());
-            sys::rd_kafka_AdminOptions_destroy(options);
+            sys::rd_kafka_DescribeTopics(self.0.client.native_ptr(), collection, options, queue);
             sys::rd_kafka_TopicCollection_destroy(collection);
-        }
-        let event = queue.poll(2 * TIMEOUT).ok_or_else(|| Error::new(Code::RD_KAFKA_RESP_ERR__TIMED_OUT, None))?;
-        if event.code() != native::NO_ERROR {
-            return Err(event.error());
-        }
+        })?;
         let mut count = 0;
         // SAFETY: the event is the answer to DescribeTopics, and owns the descriptions.
         unsafe {

@@ -29,6 +29,37 @@ pub(crate) fn client(config: &ClientConfig, kind: RDKafkaType, events: c_int) ->
     Ok(Client::new(config, native, kind, DefaultClientContext)?)
 }
 
+/// Passes one of librdkafka's log lines on to `tracing`.
+pub(crate) fn log(level: c_int, facility: &str, text: &str) {
+    match facility {
+        // One `[kafka]` table serves consumer and producer alike, and a failure also comes as an error.
+        "CONFWARN" | "FAIL" | "FATAL" | "TXNERR" => {}
+        // Each share consumer says that it is a preview, which the manual does once.
+        "SHARECONSUMER" => {}
+        _ if level <= 4 => tracing::warn!(target: "resurge::kafka", "{facility}: {text}"),
+        _ => tracing::info!(target: "resurge::kafka", "{facility}: {text}"),
+    }
+}
+
+/// Sends an admin request through `send`, which gets the options and the queue for it, and waits for its answer.
+pub(crate) fn ask(
+    client: &Client,
+    timeout: Duration,
+    send: impl FnOnce(*const sys::rd_kafka_AdminOptions_t, *mut sys::rd_kafka_queue_t),
+) -> Result<Event, Error> {
+    let queue = Queue::new(client);
+    // SAFETY: the client is live, and the options are ours. A request copies them.
+    unsafe {
+        let options =
+            sys::rd_kafka_AdminOptions_new(client.native_ptr(), sys::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_ANY);
+        sys::rd_kafka_AdminOptions_set_request_timeout(options, millis(timeout), ptr::null_mut(), 0);
+        send(options, queue.ptr());
+        sys::rd_kafka_AdminOptions_destroy(options);
+    }
+    let event = queue.poll(2 * timeout).ok_or_else(|| Error::new(Code::RD_KAFKA_RESP_ERR__TIMED_OUT, None))?;
+    if event.code() == NO_ERROR { Ok(event) } else { Err(event.error()) }
+}
+
 pub(crate) fn millis(timeout: Duration) -> c_int {
     timeout.as_millis().try_into().unwrap_or(c_int::MAX)
 }
@@ -176,6 +207,9 @@ impl Drop for Topic {
 /// A consumer's place in its group, at one moment.
 pub(crate) struct Membership(NonNull<sys::rd_kafka_consumer_group_metadata_t>);
 
+// SAFETY: it is plain data that we own.
+unsafe impl Send for Membership {}
+
 impl Membership {
     pub fn of(consumer: &Client) -> Option<Self> {
         // SAFETY: the client is live, and the metadata is ours.
@@ -229,10 +263,7 @@ impl Event {
     /// A copy of the partitions that a rebalance or a commit concerns.
     pub fn partitions(&self) -> PartitionList {
         // SAFETY: the event is live, and so is its list if it has one.
-        let list = unsafe { sys::rd_kafka_event_topic_partition_list(self.ptr()).as_ref() };
-        let Some(list) = list else { return PartitionList::new() };
-        // SAFETY: the copy is ours.
-        PartitionList(unsafe { sys::rd_kafka_topic_partition_list_copy(list) })
+        unsafe { PartitionList::copy(sys::rd_kafka_event_topic_partition_list(self.ptr())) }
     }
 
     /// Passes a log line or an error on to `tracing`, and ignores other events.
@@ -246,13 +277,7 @@ impl Event {
             sys::rd_kafka_event_log(self.ptr(), &mut facility, &mut text, &mut level);
             string(facility).zip(string(text))
         };
-        match line {
-            // One `[kafka]` table serves consumer and producer alike, and a failure also comes as an error.
-            Some((facility, _)) if ["CONFWARN", "FAIL", "FATAL", "TXNERR"].contains(&&*facility) => {}
-            Some((facility, text)) if level <= 4 => tracing::warn!(target: "resurge::kafka", "{facility}: {text}"),
-            Some((facility, text)) => tracing::info!(target: "resurge::kafka", "{facility}: {text}"),
-            None => {}
-        }
+        line.into_iter().for_each(|(facility, text)| log(level, &facility, &text));
     }
 }
 
@@ -281,6 +306,13 @@ impl PartitionList {
     pub fn new() -> Self {
         // SAFETY: it only allocates.
         Self(unsafe { sys::rd_kafka_topic_partition_list_new(1) })
+    }
+
+    /// # Safety
+    /// `list` is null or live.
+    pub unsafe fn copy(list: *const sys::rd_kafka_topic_partition_list_t) -> Self {
+        // SAFETY: the caller's promise; the copy is ours.
+        if list.is_null() { Self::new() } else { Self(unsafe { sys::rd_kafka_topic_partition_list_copy(list) }) }
     }
 
     /// The partitions that a consumer has.

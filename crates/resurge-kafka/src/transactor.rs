@@ -2,7 +2,7 @@
 //!
 //! [`Producer`]: crate::Producer
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use rdkafka::types::{RDKafkaErrorCode, RDKafkaRespErr as Code};
@@ -34,9 +34,7 @@ impl Transactor {
         let (client, timeout) = (self.client.native_ptr(), millis(self.timeout));
         match step {
             // SAFETY: the client is live, and the error is ours.
-            TransactionStep::Start { .. } => unsafe {
-                self.judge(sys::rd_kafka_init_transactions(client, 2 * timeout))?
-            },
+            TransactionStep::Start { .. } => unsafe { judge(sys::rd_kafka_init_transactions(client, 2 * timeout))? },
             TransactionStep::Commit(commits) => self.add_offsets(commits).and_then(|()| self.commit(false))?,
             TransactionStep::CommitAgain => self.commit(true)?,
             TransactionStep::Abort => self.abort()?,
@@ -48,7 +46,7 @@ impl Transactor {
 
     fn begin(&self) -> Stepped {
         // SAFETY: the client is live, and the error is ours.
-        unsafe { self.judge(sys::rd_kafka_begin_transaction(self.client.native_ptr())) }
+        unsafe { judge(sys::rd_kafka_begin_transaction(self.client.native_ptr())) }
     }
 
     fn add_offsets(&self, commits: &[(PartitionId, Commit)]) -> Stepped {
@@ -64,11 +62,22 @@ impl Transactor {
             }
         }
         let membership = member.membership().ok_or_else(|| error(Kind::Evicted, "this member is out of the group"))?;
-        let offsets = member.offsets(commits);
-        // SAFETY: the client, the list and the membership are live, and librdkafka copies both. The error is ours.
-        unsafe {
-            self.judge(sys::rd_kafka_send_offsets_to_transaction(client, offsets.ptr(), membership.ptr(), timeout))
-        }
+        let (offsets, producer, (sender, answer)) = (member.offsets(commits), self.client.clone(), mpsc::channel());
+        // librdkafka never returns from this if its search for the group's coordinator fails, whatever the timeout.
+        std::thread::spawn(move || {
+            // SAFETY: the client, the list and the membership are live, and librdkafka copies both. The error is ours.
+            sender.send(unsafe {
+                judge(sys::rd_kafka_send_offsets_to_transaction(
+                    producer.native_ptr(),
+                    offsets.ptr(),
+                    membership.ptr(),
+                    timeout,
+                ))
+            })
+        });
+        answer
+            .recv_timeout(self.timeout.mul_f64(1.5))
+            .unwrap_or_else(|_| Err(error(Kind::Network, "the group hasn't answered for its offsets")))
     }
 
     fn commit(&self, is_repeat: bool) -> Stepped {
@@ -79,7 +88,7 @@ impl Transactor {
             let code = sys::rd_kafka_error_code(error);
             // That is librdkafka's word for a failed write, over which it doesn't ask the coordinator.
             let may_have_committed = is_repeat || code != Code::RD_KAFKA_RESP_ERR__INCONSISTENT;
-            self.judge(error).map_err(|error| {
+            judge(error).map_err(|error| {
                 let kind = match code {
                     _ if is_retriable => Kind::CommitTimeout,
                     // That is how some brokers answer the commit of a transaction that has timed out.
@@ -97,7 +106,7 @@ impl Transactor {
         unsafe {
             let error = sys::rd_kafka_begin_transaction(self.client.native_ptr());
             let code = sys::rd_kafka_error_code(error).into();
-            self.judge(error).err().filter(|_| code != RDKafkaErrorCode::State).map(|error| (code, error))
+            judge(error).err().filter(|_| code != RDKafkaErrorCode::State).map(|error| (code, error))
         }
     }
 
@@ -112,7 +121,7 @@ impl Transactor {
         let deadline = Instant::now() + self.timeout;
         loop {
             // SAFETY: the client is live, and the error is ours.
-            match unsafe { self.judge(sys::rd_kafka_abort_transaction(self.client.native_ptr(), millis(SLICE))) } {
+            match unsafe { judge(sys::rd_kafka_abort_transaction(self.client.native_ptr(), millis(SLICE))) } {
                 Err(error) if error.kind == Kind::Network && Instant::now() < deadline => {
                     std::thread::sleep(SLICE / 10)
                 }
@@ -120,40 +129,40 @@ impl Transactor {
             }
         }
     }
+}
 
-    /// # Safety
-    /// `error` is null or an error object that the caller owns.
-    unsafe fn judge(&self, error: *mut sys::rd_kafka_error_t) -> Stepped {
-        if error.is_null() {
-            return Ok(());
-        }
-        // SAFETY: the caller's promise.
-        let (code, text, is_retriable) = unsafe {
-            let read = (
-                sys::rd_kafka_error_code(error),
-                string(sys::rd_kafka_error_string(error)).unwrap_or_default(),
-                sys::rd_kafka_error_is_retriable(error) != 0,
-            );
-            sys::rd_kafka_error_destroy(error);
-            read
-        };
-        use RDKafkaErrorCode::*;
-        let kind = match (code.into(), commit_error(code).kind) {
-            // librdkafka has one code for both.
-            (Fenced | InvalidProducerEpoch, _) if text.starts_with("ProduceRequest") => Kind::InvalidEpoch,
-            (Fenced | InvalidProducerEpoch | ProducerFenced, _) => Kind::Fenced,
-            (InvalidProducerIdMapping | UnknownProducerId, _) => Kind::ExpiredId,
-            (TransactionalIdAuthorizationFailed | ClusterAuthorizationFailed, _) => Kind::Denied,
-            (TopicAuthorizationFailed | GroupAuthorizationFailed, _) => Kind::Denied,
-            (InvalidTransactionTimeout | UnsupportedFeature | UnsupportedForMessageFormat, _) => Kind::Unsupported,
-            (_, CommitErrorKind::TooLarge) => Kind::Unsupported,
-            (_, CommitErrorKind::Fenced) => Kind::Evicted,
-            (_, CommitErrorKind::Rebalancing) => Kind::Rebalancing,
-            (OperationTimedOut | RequestTimedOut | BrokerTransportFailure, _) => Kind::Network,
-            (NotCoordinator | CoordinatorNotAvailable | CoordinatorLoadInProgress, _) => Kind::Network,
-            _ if is_retriable => Kind::Network,
-            _ => Kind::Abortable,
-        };
-        Err(TransactionError { kind, text, may_have_committed: false })
+/// # Safety
+/// `error` is null or an error object that the caller owns.
+unsafe fn judge(error: *mut sys::rd_kafka_error_t) -> Stepped {
+    if error.is_null() {
+        return Ok(());
     }
+    // SAFETY: the caller's promise.
+    let (code, text, is_retriable) = unsafe {
+        let read = (
+            sys::rd_kafka_error_code(error),
+            string(sys::rd_kafka_error_string(error)).unwrap_or_default(),
+            sys::rd_kafka_error_is_retriable(error) != 0,
+        );
+        sys::rd_kafka_error_destroy(error);
+        read
+    };
+    use RDKafkaErrorCode::*;
+    let kind = match (code.into(), commit_error(code).kind) {
+        // librdkafka has one code for both.
+        (Fenced | InvalidProducerEpoch, _) if text.starts_with("ProduceRequest") => Kind::InvalidEpoch,
+        (Fenced | InvalidProducerEpoch | ProducerFenced, _) => Kind::Fenced,
+        (InvalidProducerIdMapping | UnknownProducerId, _) => Kind::ExpiredId,
+        (TransactionalIdAuthorizationFailed | ClusterAuthorizationFailed, _) => Kind::Denied,
+        (TopicAuthorizationFailed | GroupAuthorizationFailed, _) => Kind::Denied,
+        (InvalidTransactionTimeout | UnsupportedFeature | UnsupportedForMessageFormat, _) => Kind::Unsupported,
+        (_, CommitErrorKind::TooLarge) => Kind::Unsupported,
+        (_, CommitErrorKind::Fenced) => Kind::Evicted,
+        (_, CommitErrorKind::Rebalancing) => Kind::Rebalancing,
+        (OperationTimedOut | RequestTimedOut | BrokerTransportFailure, _) => Kind::Network,
+        (NotCoordinator | CoordinatorNotAvailable | CoordinatorLoadInProgress, _) => Kind::Network,
+        _ if is_retriable => Kind::Network,
+        _ => Kind::Abortable,
+    };
+    Err(TransactionError { kind, text, may_have_committed: false })
 }

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
-use resurge_core::engine::{Commit, PartitionId, Status};
-use resurge_core::journal::Entry;
+use resurge_core::engine::{Ack, Commit, PartitionId, Status};
+use resurge_core::journal::{Entry, Request};
 use resurge_core::progress::{ProgressMap, Standing};
 use resurge_core::record::{Fetched, Payload};
 use resurge_core::time::{Human, Time};
@@ -20,6 +20,13 @@ pub struct Position {
     pub partition: PartitionId,
     /// Its offset.
     pub offset: i64,
+}
+
+impl Position {
+    /// The record that a request in this partition of a retry topic is for.
+    pub fn of_request(partition: PartitionId, request: &Request<'_>) -> Self {
+        Self { partition: PartitionId { partition: request.partition, ..partition }, offset: request.parked.offset }
+    }
 }
 
 /// Events in the order of their true times, whatever the members' clocks said.
@@ -58,6 +65,14 @@ pub enum Event {
     PartitionAdded(PartitionId),
     /// A member took a partition over.
     Assigned(MemberId, PartitionId),
+    /// A member got a share group's record, with this delivery count.
+    Acquired(MemberId, Position, u16),
+    /// The broker took an acknowledgement.
+    Acknowledged(Position, Ack),
+    /// A record's lock expired, or its holder's session ended.
+    Lapsed(Position),
+    /// The broker archived a record at the delivery limit.
+    Archived(Position),
     /// A call began, as this attempt.
     CallStarted(MemberId, Position, u32),
     /// A call ended.
@@ -150,6 +165,12 @@ fn describe_entry(f: &mut fmt::Formatter<'_>, record: &Fetched) -> fmt::Result {
         Ok(Entry::Done(stamp, positions)) => {
             write!(f, "{:?} are done", Vec::from_iter(positions.iter())).map(|()| stamp)?
         }
+        Ok(Entry::Request(request)) => {
+            write!(f, "a request for {}@{}", request.partition, request.parked.offset)?;
+            request.stand_in.iter().try_for_each(|nonce| write!(f, ", as stand-in {nonce:x}"))?;
+            return request.withdraws.iter().try_for_each(|nonce| write!(f, ", withdrawing {nonce:x}"));
+        }
+        Ok(Entry::Withdrawal(nonce)) => return write!(f, "stand-in {nonce:x} is withdrawn"),
         Ok(Entry::Claim { .. }) => return f.write_str("a claim"),
         Err(_) => return f.write_str("no entry"),
     };
@@ -165,6 +186,12 @@ impl fmt::Display for Event {
             Self::Deleted(position) => write!(f, "{position} is deleted"),
             Self::PartitionAdded(partition) => write!(f, "{} is added", Named(*partition)),
             Self::Assigned(member, partition) => write!(f, "m{member} takes over {}", Named(*partition)),
+            Self::Acquired(member, position, count) => write!(f, "m{member} acquires {position}, delivery {count}"),
+            Self::Acknowledged(position, ack) => {
+                write!(f, "{position} is {}", ["accepted", "released", "rejected"][*ack as usize])
+            }
+            Self::Lapsed(position) => write!(f, "{position} loses its lock"),
+            Self::Archived(position) => write!(f, "{position} is archived at the delivery limit"),
             Self::CallStarted(member, position, attempt) => write!(f, "m{member} calls {position}, attempt {attempt}"),
             Self::CallEnded(member, position, ending) => {
                 write!(f, "m{member}'s call for {position} ")?;
@@ -224,6 +251,10 @@ impl Event {
         match *self {
             Self::Produced(position, _)
             | Self::Deleted(position)
+            | Self::Acquired(_, position, _)
+            | Self::Acknowledged(position, _)
+            | Self::Lapsed(position)
+            | Self::Archived(position)
             | Self::CallStarted(_, position, _)
             | Self::CallEnded(_, position, _)
             | Self::Emitted(position, _)
@@ -233,6 +264,7 @@ impl Event {
             | Self::Skipped(position, _) => Some(position),
             Self::Appended(partition, ref record) => match Entry::decode(&record.payload, Time::MAX) {
                 Ok(Entry::Parked(_, parked)) => Some(Position { partition, offset: parked.offset }),
+                Ok(Entry::Request(request)) => Some(Position::of_request(partition, &request)),
                 _ => None,
             },
             _ => None,

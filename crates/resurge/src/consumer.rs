@@ -10,14 +10,14 @@ use tokio::sync::mpsc;
 
 use crate::runtime::{self, Event, Hooks};
 use crate::{
-    BoxError, Config, DeadLettered, Decode, Emit, Error, Guarantee, Handle, Handler, Ordering, Outage, Policy, Record,
-    Recovered, Retry, Retrying, Secret, Settings, Start,
+    BoxError, Config, DeadLettered, Decode, Emit, Error, GroupType, Guarantee, Handle, Handler, Ordering, Outage,
+    Policy, Record, Recovered, Retry, Retrying, Secret, Settings, Start,
 };
 
 /// The size of a batch handler's batches, unless `handler.batch` is set.
 const BATCH_DEFAULT: usize = 100;
 
-/// A member of a consumer group, with a handler for each of its topics.
+/// A member of a consumer group or a share group, with a handler for each of its topics.
 #[must_use = "a consumer does nothing until it is run"]
 pub struct Consumer {
     config: Config,
@@ -114,6 +114,11 @@ impl Consumer {
     /// Sets the delivery guarantee. Default: at least once.
     pub fn guarantee(self, guarantee: Guarantee) -> Self {
         self.settings(|settings| settings.guarantee = guarantee)
+    }
+
+    /// Sets the kind of group. A share group needs [`Ordering::None`]. Default: a consumer group.
+    pub fn group_type(self, group_type: GroupType) -> Self {
+        self.settings(|settings| settings.group_type = group_type)
     }
 
     /// Sets where a new group begins. Default: at the earliest record.

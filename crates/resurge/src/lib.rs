@@ -27,13 +27,13 @@ pub use handle::Handle;
 pub use handler::{Answers, Emit, Handler};
 pub use record::{Decode, Json, Raw, Record};
 pub use resurge_core::engine::{
-    DeadLettered, Delayed, GuardStatus, Incident, PartitionStatus, Recovered, Retrying, Status,
+    DeadLettered, Delayed, GuardStatus, Incident, PartitionStatus, Recovered, Retrying, ShareStatus, Status,
 };
 pub use resurge_core::record::{Delivery, Header};
 pub use resurge_core::secrets::{Secret, Secrets};
-pub use resurge_core::settings::{self, GiveUp, Guarantee, Layout, Ordering, Retry, Rule, Settings, Start};
+pub use resurge_core::settings::{self, GiveUp, GroupType, Guarantee, Layout, Ordering, Retry, Rule, Settings, Start};
 pub use resurge_core::verdict::{Failure, Output, Reason, Verdict};
-pub use resurge_core::{plan, policy, time, topics, wire};
+pub use resurge_core::{plan, policy, share, time, topics, wire};
 pub use resurge_kafka::EmbeddedBroker;
 pub use runtime::Outage;
 

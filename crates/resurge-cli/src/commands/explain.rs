@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use resurge::plan::{LIMIT_WINDOW, OUTAGE_KEYS, TopicPlan};
 use resurge::policy::{History, INVALID_ERRORS, Ladder, ResolvedRule, Step};
+use resurge::share::ShareFacts;
 use resurge::time::{Human, Time};
 use resurge::{GiveUp, Verdict};
 use serde::Serialize;
@@ -15,6 +16,14 @@ use crate::options::{FileOption, Reporting};
 struct Report {
     topics: Vec<Topic>,
     outage: Outage,
+    share: Option<Share>,
+}
+
+/// As `[share]` has them, and else Kafka's defaults.
+#[derive(Clone, Copy, Serialize)]
+struct Share {
+    lock_ms: u64,
+    delivery_limit: u16,
 }
 
 #[derive(Serialize)]
@@ -83,23 +92,30 @@ pub fn run(file: &FileOption, arguments: Reporting) -> anyhow::Result<()> {
             probe_ms: probe.as_millis() as u64,
             limit_ms: limit.map(|it| it.as_millis() as u64),
         };
-        Report { topics: plan.topics.iter().map(describe).collect(), outage }
+        let share = plan.settings.is_share().then(|| ShareFacts::DEFAULT.with(&plan.settings.share));
+        let topics = plan.topics.iter().map(|topic| describe(topic, share)).collect();
+        let share = share.map(|it| Share { lock_ms: it.lock.as_millis() as u64, delivery_limit: it.delivery_limit });
+        Report { topics, outage, share }
     };
     let mut out = io::stdout().lock();
     if arguments.json {
         return Ok(writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?);
     }
     for topic in &report.topics {
-        print(&mut out, topic)?;
+        print(&mut out, topic, report.share)?;
     }
     print_outage(&mut out, &report.outage)?;
     writeln!(out, "Unless a rule says otherwise, these errors are invalid:")?;
     Ok(INVALID_ERRORS.chunks(4).try_for_each(|names| writeln!(out, "  {}", names.join(", ")))?)
 }
 
-fn describe<'a>(topic: &'a TopicPlan) -> Topic {
+fn describe<'a>(topic: &'a TopicPlan, share: Option<ShareFacts>) -> Topic {
     let park_after = topic.journal.as_ref().map(|journal| journal.park_after);
-    let timeline = |ladder, verdict| timeline(ladder, verdict, park_after.unwrap_or(Duration::MAX));
+    let released = share.filter(|_| topic.journal.is_none());
+    let timeline = |ladder: &Ladder, verdict| match released {
+        Some(facts) => releases(ladder, verdict, facts),
+        None => timeline(ladder, verdict, park_after.unwrap_or(Duration::MAX)),
+    };
     let rule = |ResolvedRule { written, ladder }: &'a ResolvedRule| {
         let failing = [Verdict::Transient, Verdict::Retry, Verdict::Unavailable, Verdict::Invalid];
         let verdicts = if written.verdict.is_some() { written.verdict.as_slice() } else { &failing };
@@ -108,7 +124,7 @@ fn describe<'a>(topic: &'a TopicPlan) -> Topic {
     };
     Topic {
         topic: topic.name.to_string(),
-        timeout_ms: topic.timeout.as_millis() as u64,
+        timeout_ms: released.map_or(topic.timeout, |facts| topic.timeout.min(facts.lock / 2)).as_millis() as u64,
         batch: topic.batch,
         retry_topic: topic.journal.as_ref().map(|journal| journal.topic.to_string()),
         park_after_ms: park_after.map(|wait| wait.as_millis() as u64),
@@ -116,6 +132,14 @@ fn describe<'a>(topic: &'a TopicPlan) -> Topic {
         verdicts: Verdict::ALL.map(|verdict| timeline(&topic.policy.ladder, verdict)).into(),
         rules: topic.policy.rules.iter().map(rule).collect(),
     }
+}
+
+/// In a share group with no retry topic, each call uses a delivery, and no wait outlasts its lease.
+fn releases(ladder: &Ladder, verdict: Verdict, facts: ShareFacts) -> Timeline {
+    let (mut ladder, is_free) = (ladder.clone(), matches!(verdict, Verdict::Unavailable | Verdict::Later));
+    ladder.attempts = if is_free { u32::MAX } else { ladder.attempts }.min(facts.delivery_limit.into());
+    ladder.max = ladder.max.min(facts.time_to_release());
+    Timeline { verdict, ..timeline(&ladder, if is_free { Verdict::Retry } else { verdict }, Duration::MAX) }
 }
 
 fn timeline(ladder: &Ladder, verdict: Verdict, park_after: Duration) -> Timeline {
@@ -160,14 +184,23 @@ fn range(min_ms: u64, max_ms: u64) -> String {
     if min_ms == max_ms { human(max_ms).to_string() } else { format!("{} to {}", human(min_ms), human(max_ms)) }
 }
 
-fn print(out: &mut impl Write, topic: &Topic) -> io::Result<()> {
+fn print(out: &mut impl Write, topic: &Topic, share: Option<Share>) -> io::Result<()> {
     writeln!(out, "{}: a call that takes over {} is a retry", topic.topic, human(topic.timeout_ms))?;
-    match topic.retry_topic.as_ref().zip(topic.park_after_ms) {
-        Some((name, wait)) => {
-            writeln!(out, "  a wait over {} is parked in {name}, along with its key's later records", human(wait))?
+    let place = match (topic.retry_topic.as_ref().zip(topic.park_after_ms), share) {
+        (Some((name, wait)), None) => {
+            format!("a wait over {} is parked in {name}, along with its key's later records", human(wait))
         }
-        None => writeln!(out, "  every wait is in memory, and holds the committed offset back")?,
-    }
+        (None, None) => "every wait is in memory, and holds the committed offset back".to_owned(),
+        (Some((name, _)), Some(share)) => format!(
+            "a record that waits, is delivered again, or is unfinished after {} goes to {name}, and is accepted",
+            human(share.lock_ms / 2)
+        ),
+        (None, Some(share)) => format!(
+            "a record that fails is released after its wait, and given up when delivery {} fails",
+            share.delivery_limit
+        ),
+    };
+    writeln!(out, "  {place}")?;
     if topic.batch > 1 {
         writeln!(
             out,

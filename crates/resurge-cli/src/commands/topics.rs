@@ -52,12 +52,15 @@ pub fn run(file: &FileOption, arguments: Reporting) -> anyhow::Result<()> {
     if arguments.json {
         return Ok(writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?);
     }
-    Ok(print(&mut out, &report)?)
+    Ok(print(&mut out, &report, needed.iter().any(|it| it.mirrors_source))?)
 }
 
 fn permissions(plan: &Plan, needed: &[Needed]) -> Vec<Permission> {
     let on = |resource, name: &str, operations| Permission { resource, name: name.to_owned(), operations };
-    let mut all = vec![on("group", &plan.settings.group, vec!["Read"])];
+    let mut all = vec![on("group", &plan.settings.consumer_group(), vec!["Read"])];
+    if plan.settings.is_share() {
+        all.push(on("group", &plan.settings.group, vec!["Read", "DescribeConfigs", "AlterConfigs"]));
+    }
     // An id with a random part needs a prefixed permission.
     let ids = plan
         .transactions
@@ -75,7 +78,7 @@ fn permissions(plan: &Plan, needed: &[Needed]) -> Vec<Permission> {
     all
 }
 
-fn print(out: &mut impl Write, report: &Report) -> io::Result<()> {
+fn print(out: &mut impl Write, report: &Report, mirrors_source: bool) -> io::Result<()> {
     for Topic { name, role, partitions, replicas, config } in &report.topics {
         let number = |known: &Option<usize>, name: &str| known.map_or(format!("${name}"), |number| number.to_string());
         let (partitions, replicas) = (number(partitions, "SOURCE_PARTITIONS"), number(replicas, "SOURCE_REPLICAS"));
@@ -86,7 +89,9 @@ fn print(out: &mut impl Write, report: &Report) -> io::Result<()> {
         writeln!(out, "\n")?;
     }
     if report.topics.iter().any(|topic| topic.role == Role::Retry.to_string()) {
-        writeln!(out, "# A retry topic needs as many partitions as its source, and must neither expire nor compact.")?;
+        let partitions =
+            if mirrors_source { "as many partitions as its source" } else { "a partition for each process" };
+        writeln!(out, "# A retry topic needs {partitions}, and must neither expire nor compact.")?;
         writeln!(out, "# resurge trims it, which is what Delete is for.\n")?;
     }
     writeln!(out, "# Permissions, and Write on the topics that handlers emit to:")?;

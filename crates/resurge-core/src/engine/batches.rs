@@ -24,7 +24,7 @@ impl Engine {
             && let Some(index) = partition.next_ready(&rules, &mut self.memory)
         {
             let entry = &partition.ledger[index];
-            if rest.len() + 2 > batch_max(entry) || !entry.is_plainly_due(self.now) {
+            if rest.len() + 2 > batch_max(entry) || !entry.is_plainly_due(self.now) || partition.may_divert(index) {
                 partition.ready.push_front(index);
                 break;
             }
@@ -41,7 +41,9 @@ impl Engine {
 
     pub(super) fn end_batch(&mut self, first: CallId, rest: &[u32], outcome: Outcome) {
         let ids = [first].into_iter().chain(rest.iter().map(|&entry| CallId { entry, ..first }));
-        let policy = &self.plan.topics[self.partitions.expect(first.ownership).id.topic].policy;
+        let partition = self.partitions.expect(first.ownership);
+        partition.stir();
+        let policy = &self.plan.topics[partition.id.topic].policy;
         match outcome {
             // The other verdicts say nothing against any one record.
             Outcome::Failed(failure)

@@ -8,7 +8,7 @@ use crate::progress::Standing;
 use crate::time::Time;
 use crate::verdict::{Failure, Outcome, Verdict};
 
-enum Turn {
+pub(super) enum Turn {
     /// This record is to be called, and whether others may join it in a batch.
     Call(CallId, bool),
     /// A record was dealt with without a call, and the partition may have more.
@@ -25,15 +25,17 @@ impl Engine {
     #[inline]
     pub fn poll_call(&mut self) -> Option<Call> {
         while self.actions.is_empty() {
+            let is_held = self.holds_calls();
             if self.isolation.is_active()
+                && !is_held
                 && let Some(id) = self.poll_isolation()
             {
                 return Some(self.start(id));
             }
-            let has_room = self.running + self.isolation.waiting() < self.plan.settings.concurrency;
+            let has_room = self.running + self.isolation.waiting() < self.plan.settings.concurrency && !is_held;
             let Some(ownership) = self.runnable.pop_front_if(|_| has_room && !self.isolation.excludes_others()) else {
                 // Last, so that what a whole turn has changed is written together.
-                if self.drive_guards() | self.drive_journals() {
+                if self.drive_guards() | self.drive_journals() | self.drive_shares() {
                     continue;
                 }
                 break;
@@ -64,6 +66,9 @@ impl Engine {
             return Turn::Idle;
         }
         let topic = partition.id.topic;
+        if partition.lease().is_some_and(|lease| !lease.takes_calls(&self.guards[topic])) {
+            return Turn::Idle;
+        }
         let index = if self.guards[topic].admits(self.isolation.waiting()) {
             partition.next_ready(&Admission::new(&self.plan.settings, &self.key_hasher, self.now), &mut self.memory)
         } else if self.wants_probe(topic) {
@@ -74,8 +79,12 @@ impl Engine {
         };
         let Some(index) = index else { return Turn::Idle };
         let id = CallId { ownership, entry: index };
+        let standing = self.partitions.expect(ownership).ledger[index].standing();
+        if standing.is_some() && self.shares.is_some() && self.divert(id) {
+            return Turn::Again;
+        }
         // An inherited standing takes effect here, once the record heads its lane.
-        match self.partitions.expect(ownership).ledger[index].standing() {
+        match standing {
             Some(Standing::Due(due)) if due > self.now => _ = self.wait(id, due),
             Some(Standing::GivenUp { reason, rule }) => self.reach_cap(id, reason, rule),
             Some(Standing::Named { is_alone: false }) => self.suspect(id, Time::EPOCH),
@@ -118,6 +127,7 @@ impl Engine {
         let topic = partition.id.topic;
         partition.enter(id.entry, Phase::Running, self.now);
         partition.running += 1;
+        partition.lease_mut().into_iter().for_each(|lease| lease.called_at = self.now);
         self.guards[topic].running += 1;
         self.running += 1;
         Call {
@@ -172,6 +182,7 @@ impl Engine {
 
     /// Acts on how one record's call went.
     pub(super) fn end_call(&mut self, id: CallId, outcome: Outcome, was_alone: bool) {
+        let outcome = if self.shares.is_some() { self.end_leased_call(id, outcome) } else { outcome };
         match outcome.checked() {
             Outcome::Handled(outputs) => {
                 self.succeed(id);
@@ -212,6 +223,9 @@ impl Engine {
 
     #[inline]
     pub(super) fn finish(&mut self, id: CallId) {
+        if self.shares.is_some() {
+            self.acknowledge_ended(id);
+        }
         let partition = self.partitions.expect(id.ownership);
         partition.finish(id.entry, &mut self.memory);
         partition.schedule(&mut self.runnable);

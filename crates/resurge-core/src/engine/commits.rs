@@ -95,7 +95,7 @@ impl Commits {
 impl Engine {
     /// After a freeze the group may have moved on unnoticed, so no call starts until a commit has succeeded.
     pub(super) fn doubt_ownership(&mut self) {
-        for partition in self.partitions.iter_mut() {
+        for partition in self.partitions.iter_mut().filter(|partition| partition.lease().is_none()) {
             (partition.is_confirmed, partition.is_dirty) = (false, true);
         }
         if let Some(in_flight) = &mut self.commits.in_flight {

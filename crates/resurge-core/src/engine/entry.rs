@@ -101,6 +101,16 @@ impl Trouble {
         trouble
     }
 
+    /// Its failures, as a journal entry has them.
+    pub fn errors(&self) -> Option<Errors<'_>> {
+        self.failures.as_ref().map(|(first, latest)| Errors {
+            first: &first.error,
+            latest: &latest.error,
+            is_private: latest.message_is_private,
+            message: &latest.message,
+        })
+    }
+
     /// The memory that its failures take.
     pub fn cost(&self) -> usize {
         let text = |failure: &Failure| failure.error.capacity() + failure.message.capacity();

@@ -57,6 +57,8 @@ impl Engine {
         let step = self.step(topic, (verdict, rule), &failure, is_free, &mut history);
 
         let partition = self.partitions.expect(id.ownership);
+        let is_last = !is_free && partition.lease().is_some_and(|lease| lease.is_last_chance);
+        let step = if is_last && matches!(step, Step::Wait(_)) { Step::GiveUp(Reason::Exhausted) } else { step };
         partition.discharge(id.entry, &mut self.memory);
         let trouble = partition.ledger[id.entry].troubled();
         let first = trouble.failures.take().map_or_else(|| failure.clone(), |(first, _)| first);
@@ -123,8 +125,11 @@ impl Engine {
     fn set_aside(&mut self, id: CallId, phase: Phase) -> bool {
         let partition = self.partitions.expect(id.ownership);
         partition.enter(id.entry, phase, self.now);
-        let Some(journal) = &partition.journal.plan else { return false };
         let entry = &partition.ledger[id.entry];
+        let Some(journal) = partition.journal.plan.as_ref().filter(|_| !partition.is_stand_in(entry.record.offset))
+        else {
+            return false;
+        };
         if let Link::Slot(_) = entry.link {
             partition.settle(id.entry, &mut self.memory, self.now);
             return true;

@@ -18,7 +18,11 @@ impl Engine {
     /// Whether to take more fetched records now. Leaving them with the client is the ordinary back-pressure.
     pub fn wants_records(&self) -> bool {
         let has_room = self.running + self.isolation.waiting() < self.plan.settings.concurrency;
-        has_room && !self.memory.writes_lag() && self.stopping.is_none() && self.intake_waits_until().is_none()
+        // A share group's records could take all the room for good, and a withdrawal can't wait.
+        (has_room || self.shares.is_some())
+            && !self.memory.writes_lag()
+            && self.stopping.is_none()
+            && self.intake_waits_until().is_none()
     }
 
     /// While a partition waits a moment for its journal, records taken would only pile up until it was paused.
@@ -35,6 +39,15 @@ impl Engine {
 
     /// Takes records of one partition, in the order fetched. `log_start` is its first offset, or -1 if unknown.
     pub fn handle_fetched(&mut self, id: PartitionId, log_start: i64, records: impl IntoIterator<Item = Fetched>) {
+        if self.shares.is_some() {
+            records.into_iter().for_each(|record| self.take_request(id, log_start, record));
+        } else {
+            self.take_records(id, log_start, records);
+        }
+    }
+
+    #[inline]
+    pub(super) fn take_records(&mut self, id: PartitionId, log_start: i64, records: impl IntoIterator<Item = Fetched>) {
         let mut records = records.into_iter().peekable();
         while let Some(first) = records.peek() {
             let Some(partition) = self.read_up_to(id, first.offset, log_start) else { return };
@@ -84,7 +97,7 @@ impl Engine {
     }
 
     /// Moves the read position to `offset`. Returns the partition if it takes records.
-    fn read_up_to(&mut self, id: PartitionId, offset: i64, log_start: i64) -> Option<&mut Partition> {
+    pub(super) fn read_up_to(&mut self, id: PartitionId, offset: i64, log_start: i64) -> Option<&mut Partition> {
         let partition = self.partitions.find(id).filter(|it| it.pause.is_none() && it.leaving.is_none())?;
         partition.fetch_error = None;
         partition.is_dirty |= partition.next_offset != Some(offset);

@@ -5,12 +5,12 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{TransactionError, TransactionStep};
+use super::{Ack, TransactionError, TransactionStep};
 use crate::progress::Unusable;
 use crate::record::{Delivery, Header, Headers, Payload, Source};
 use crate::verdict::{Failure, Reason, Verdict};
 
-/// A source partition.
+/// A source partition. Where a share group's member owns one, it is a partition of that source's retry topic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PartitionId {
     /// The index of its topic in the plan.
@@ -24,6 +24,11 @@ pub struct PartitionId {
 pub struct Ownership {
     pub(super) slot: u32,
     pub(super) serial: u32,
+}
+
+impl Ownership {
+    /// One that has always ended.
+    pub(super) const NONE: Self = Self { slot: 0, serial: 0 };
 }
 
 /// Names a call until it ends.
@@ -114,14 +119,14 @@ pub enum WriteErrorKind {
     Other,
 }
 
-/// Names an append, should it fail.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Names an append until it ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct AppendId(pub u64);
 
 /// An entry to add to a journal, stamped with the time of writing.
 #[derive(Clone, Debug)]
 pub struct Append {
-    /// What to report a failure under.
+    /// What to report its result under.
     pub id: AppendId,
     /// Its key and value. [`Append::headers`] gives its headers.
     pub payload: Payload,
@@ -203,7 +208,7 @@ pub enum Action {
     Resume(PartitionId, Option<i64>),
     /// Send [`super::Engine::write`] of this id, and report exactly one result.
     Write(WriteId),
-    /// Add these to the partition's journal, in this order, and report each that fails.
+    /// Add these to the partition's journal, in this order, and report each that is stored and the first that fails.
     Append(PartitionId, Vec<Append>),
     /// Read the partition's journal from this position, or from its first record for `None`. Drop what was prefetched.
     Read(Reading, PartitionId, Option<i64>),
@@ -215,6 +220,11 @@ pub enum Action {
     Commit(Vec<(PartitionId, Commit)>),
     /// Take this step with the transactional producer, and report the result. Only one is under way at a time.
     Transaction(TransactionStep),
+    /// Have this poller acquire one batch from these topics, and report it. Until then a further one replaces this, and
+    /// one with no topics makes the poller leave the share group.
+    Poll(usize, Vec<usize>),
+    /// Have this poller acknowledge these offsets.
+    Acknowledge(usize, Vec<(PartitionId, i64, Ack)>),
     /// Cancel the calls of this ownership, and report each as cancelled.
     Cancel(Ownership),
     /// Let go of the partitions that were revoked or lost.
@@ -343,4 +353,14 @@ pub enum Notice {
     FailuresForgotten(Arc<Source>),
     /// The partition was given up before its last progress was committed, so some records will run again.
     Uncommitted(Arc<Source>),
+    /// This many records of the partition come with this delivery count, as an earlier holder didn't settle them.
+    Redelivered(Arc<Source>, usize, u16),
+    /// The record at this offset is at its last delivery and has no copy, so it is lost if the process ends now.
+    LastDelivery(Arc<Source>, i64),
+    /// The record at this offset can't be read, for this reason, and is released.
+    Unreadable(Arc<Source>, i64, String),
+    /// The share group can't be polled.
+    PollFailed(String),
+    /// This many acknowledgements have failed for this reason, so their records will be delivered again.
+    AcknowledgingFailed(usize, String),
 }

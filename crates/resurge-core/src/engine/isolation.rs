@@ -75,6 +75,11 @@ impl Partition {
         }
     }
 
+    /// The commit that a name waits for. A lease has none: if this process dies, its records are parked before a call.
+    fn naming_commit(&self, next: u64) -> u64 {
+        if self.lease().is_some() { 0 } else { next }
+    }
+
     /// Takes a record's name back.
     fn unname(&mut self, index: u32, now: Time) {
         self.set_standing(index, Standing::Due(now));
@@ -106,7 +111,7 @@ impl Engine {
             is_alone && proven_at > trouble.suspected_at.max(partition.owned_since);
         partition.set_standing(id.entry, Standing::Named { is_alone });
         partition.is_dirty = true;
-        self.isolation.named.push_back((id, self.commits.next_number()));
+        self.isolation.named.push_back((id, partition.naming_commit(self.commits.next_number())));
         self.commits.hurry();
     }
 
@@ -144,7 +149,8 @@ impl Engine {
         let is_solo = self.isolation.solo.take_if(|solo| *solo == Solo::Begun(id)).is_some();
         let Some(partition) = self.partitions.owned(id.ownership) else { return is_solo };
         if is_solo {
-            let (commit, is_parked) = (self.commits.next_number(), partition.stored(id.entry).is_some());
+            let (commit, is_parked) =
+                (partition.naming_commit(self.commits.next_number()), partition.stored(id.entry).is_some());
             self.isolation.solo = Some(Solo::Ended { ownership: id.ownership, commit, is_parked });
             partition.is_dirty = true;
             self.commits.hurry();

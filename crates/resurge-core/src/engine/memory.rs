@@ -120,6 +120,11 @@ impl Memory {
         held <= held_at_pause / 2 || self.records <= self.record_limit / 4
     }
 
+    /// Whether a share group's records, which take `leased`, leave room for another batch.
+    pub fn may_acquire(&self, leased: usize) -> bool {
+        leased <= self.record_limit / 4 && !self.writes_lag()
+    }
+
     /// Whether writes set the pace. Records taken now would only pile up until their partitions were paused.
     pub fn writes_lag(&self) -> bool {
         self.writes_in_flight > self.record_limit / 4

@@ -26,6 +26,7 @@ mod outage;
 mod ownership;
 mod partition;
 mod rate;
+mod shares;
 mod status;
 mod transactions;
 mod writes;
@@ -49,6 +50,8 @@ pub use ownership::LEAVE_TIME;
 use ownership::{HandOver, Topic};
 use partition::{Leaving, Partition};
 use rate::Limiter;
+use shares::Shares;
+pub use shares::{Ack, Acquired, ShareStatus};
 pub use status::*;
 use transactions::Transactions;
 pub use transactions::{TransactionError, TransactionErrorKind, TransactionStep};
@@ -84,6 +87,10 @@ pub struct Engine {
     commits: Commits,
     /// `None` under at-least-once.
     transactions: Option<Box<Transactions>>,
+    /// `None` in a consumer group.
+    shares: Option<Box<Shares>>,
+    /// The name of the group that owns partitions.
+    consumer_group: String,
     hand_over: Option<HandOver>,
     rejoin_at: Option<Time>,
     stopping: Option<StopCause>,
@@ -96,9 +103,10 @@ enum Timer {
     Retry(CallId),
     Rewrite(WriteId),
     Append(Ownership),
+    Request(AppendId),
 }
 
-/// The owned partitions, found by id or by ownership.
+/// The owned partitions, found by id or by ownership, and the leases, which only have an ownership.
 #[derive(Default)]
 struct Partitions {
     slots: Slab<Partition>,
@@ -152,6 +160,10 @@ impl Partitions {
         self.slots.iter().map(|(_, partition)| partition)
     }
 
+    fn assigned(&self) -> impl Iterator<Item = &Partition> {
+        self.by_id.values().map(|ownership| &self.slots[ownership.slot as usize])
+    }
+
     fn iter_mut(&mut self) -> impl Iterator<Item = &mut Partition> {
         self.slots.iter_mut().map(|(_, partition)| partition)
     }
@@ -161,12 +173,18 @@ impl Partitions {
         let slot = self.slots.vacant_entry();
         let ownership = Ownership { slot: slot.key() as u32, serial: self.serial };
         let partition = slot.insert(create(ownership));
-        self.by_id.insert(partition.id, ownership);
+        if partition.lease().is_none() {
+            self.by_id.insert(partition.id, ownership);
+        }
         partition
     }
 
-    fn remove(&mut self, id: PartitionId) -> Option<Partition> {
-        Some(self.slots.remove(self.by_id.remove(&id)?.slot as usize))
+    fn remove(&mut self, ownership: Ownership) -> Partition {
+        let partition = self.slots.remove(ownership.slot as usize);
+        if partition.lease().is_none() {
+            self.by_id.remove(&partition.id);
+        }
+        partition
     }
 }
 
@@ -180,7 +198,7 @@ impl Engine {
             rng,
             key_hasher: foldhash::quality::FixedState::with_seed(seed),
             partitions: Partitions::default(),
-            topics: plan.topics.iter().map(Topic::new).collect(),
+            topics: plan.topics.iter().map(|topic| Topic::new(topic, plan.settings.is_share())).collect(),
             runnable: VecDeque::new(),
             running: 0,
             batches: HashMap::default(),
@@ -193,6 +211,8 @@ impl Engine {
             memory: Memory::new(plan.settings.memory),
             writes: Writes::default(),
             commits: Commits::default(),
+            shares: plan.settings.is_share().then(|| Box::new(Shares::new(&plan, now))),
+            consumer_group: plan.settings.consumer_group(),
             hand_over: None,
             rejoin_at: None,
             stopping: None,
@@ -217,6 +237,7 @@ impl Engine {
                     self.partitions.owned(ownership).into_iter().for_each(|it| it.journal.has_work = true)
                 }
                 Timer::Rewrite(id) => self.send_write(id),
+                Timer::Request(id) => self.resend_request(id),
             }
         }
         self.tick();
@@ -275,7 +296,8 @@ impl Engine {
         let timer = self.timers.peek().map(|Reverse((due, _))| *due);
         let hand_over = self.hand_over.as_ref().and_then(|hand_over| hand_over.next_deadline(self.now));
         let limiters = self.limiters.iter().filter_map(Limiter::next_deadline);
-        let others = [timer, hand_over, self.next_guard_deadline(), self.intake_waits_until()];
+        let others =
+            [timer, hand_over, self.next_guard_deadline(), self.intake_waits_until(), self.next_share_deadline()];
         let commit = match &self.transactions {
             Some(transactions) => Some(transactions.next_deadline()).filter(|&at| at > self.now),
             None => self.commits.next_deadline(),

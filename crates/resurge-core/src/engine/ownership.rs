@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::journal::Journal;
-use super::partition::{Leaving, Partition, Pause};
-use super::{Action, Assignment, Commit, Engine, Notice, PartitionId, Reading, StopCause};
+use super::partition::{Leaving, Partition, Pause, Role};
+use super::shares::{Inbox, longest_stand_in};
+use super::{Action, Assignment, Commit, Engine, Notice, Ownership, PartitionId, Reading, StopCause};
 use crate::plan::TopicPlan;
 use crate::progress::{self, ProgressMap, Standing, Unusable};
 use crate::record::Source;
@@ -43,20 +44,21 @@ impl HandOver {
     }
 }
 
-/// What is known of a source topic.
+/// What is known of a topic whose partitions the consumer group owns.
 pub(super) struct Topic {
     /// No inherited wait is longer, whatever its writer's clock said.
     pub longest_wait: Duration,
-    partition_count: usize,
+    pub partition_count: usize,
     id: u128,
     /// Another id, which the latest description gave.
     rival: Option<u128>,
 }
 
 impl Topic {
-    pub fn new(plan: &TopicPlan) -> Self {
+    pub fn new(plan: &TopicPlan, is_share: bool) -> Self {
+        let stand_in = if is_share { longest_stand_in(plan) } else { Duration::ZERO };
         Self {
-            longest_wait: plan.policy.longest_wait() + Duration::from_millis(1),
+            longest_wait: plan.policy.longest_wait().max(stand_in) + Duration::from_millis(1),
             partition_count: 0,
             id: 0,
             rival: None,
@@ -91,6 +93,7 @@ impl Engine {
                 starts.push((id, start));
             }
         }
+        self.shares.iter_mut().for_each(|shares| shares.has_joined = true);
         self.redivide();
         self.commits.hurry();
         self.actions.push_back(Action::Assign(starts));
@@ -107,6 +110,7 @@ impl Engine {
         let recorded =
             |commit: &Commit| ProgressMap::decode(commit.offset, &commit.metadata, self.now).map(|map| map.began);
         match self.plan.settings.start {
+            _ if self.shares.is_some() => 0,
             Start::Earliest => 0,
             Start::Latest if assignment.commits.is_empty() => assignment.partition_count as u32,
             Start::Latest => assignment.commits.values().filter_map(|commit| recorded(commit).ok()).max().unwrap_or(0),
@@ -176,19 +180,23 @@ impl Engine {
 
     /// Begins a new ownership, and ends any earlier one of that partition.
     fn own(&mut self, id: PartitionId, topic_id: u128) -> &mut Partition {
-        self.disown(id);
-        let topic = self.plan.topics[id.topic].name.clone();
+        self.partitions.by_id.get(&id).copied().into_iter().for_each(|earlier| self.disown(earlier));
+        let topic = self.plan.owned_topic(id.topic).expect("the group has a partition of it").clone();
         let source = Arc::new(Source::new(&self.plan.settings.group, topic, topic_id, id.partition));
         let journal = Journal::new(self.plan.topics[id.topic].journal.clone(), self.transactions.is_some(), self.now);
         self.actions.extend(journal.plan.is_some().then_some(Action::Read(Reading::Tail, id, None)));
         let partition = self.partitions.insert(|ownership| Partition::new(id, ownership, source, topic_id, journal));
+        if self.shares.is_some() {
+            partition.role = Role::Inbox(Box::new(Inbox::new(&self.plan, id.topic, &self.topics[id.topic])));
+        }
         partition.owned_since = self.now;
         partition.set_map_length(self.commits.map_length);
         partition
     }
 
-    fn disown(&mut self, id: PartitionId) {
-        let Some(partition) = self.partitions.remove(id) else { return };
+    pub(super) fn disown(&mut self, ownership: Ownership) {
+        let partition = self.partitions.remove(ownership);
+        let id = partition.id;
         self.transactions.iter_mut().filter(|_| partition.is_in_transaction).for_each(|it| it.spoil());
         self.memory.records -= partition.held;
         self.memory.failures -= partition.failure_cost;
@@ -229,7 +237,7 @@ impl Engine {
         self.describe_topic(topic, topic_id, partition_count);
         let mut recreated = Vec::new();
         for partition in self.partitions.iter_mut().filter(|it| it.id.topic == topic && it.leaving.is_none()) {
-            if partition.topic_id != topic_id && topic_id != 0 {
+            if partition.topic_id != topic_id && topic_id != 0 && partition.lease().is_none() {
                 recreated.push(partition.id);
             } else if let Some(pause) = partition.pause.as_mut().filter(|pause| pause.until == Pause::DESCRIPTION) {
                 pause.until = self.now;
@@ -241,14 +249,14 @@ impl Engine {
 
     pub(super) fn divide_memory(&mut self) {
         let slots = self.partitions.iter().map(|partition| partition.journal.index.slots.capacity()).sum();
-        self.memory.divide_among(self.partitions.slots.len(), slots);
+        self.memory.divide_among(self.partitions.by_id.len(), slots);
     }
 
     fn redivide(&mut self) {
         self.divide_memory();
         for (index, limiter) in self.limiters.iter_mut().enumerate() {
             let is_limited = |topic: &usize| self.plan.topics[*topic].rate == Some(index);
-            let owned = self.partitions.iter().map(|partition| partition.id.topic).filter(is_limited).count();
+            let owned = self.partitions.by_id.keys().map(|id| id.topic).filter(is_limited).count();
             let all =
                 (0..self.plan.topics.len()).filter(is_limited).map(|topic| self.topics[topic].partition_count).sum();
             limiter.set_part(owned, all);
@@ -290,8 +298,9 @@ impl Engine {
     }
 
     pub(super) fn stop_if_drained(&mut self) {
-        let is_drained =
-            |it: &Partition| it.has_caught_up() && it.ledger.is_empty() && it.journal.index.slots.is_empty();
+        let is_drained = |it: &Partition| {
+            it.has_caught_up() && it.ledger.is_empty() && it.journal.index.slots.is_empty() && !it.may_have_requests()
+        };
         let owned = self.partitions.slots.len();
         let is_drained = self.plan.settings.drain && owned > 0 && self.partitions.iter().all(is_drained);
         self.drained_at = is_drained.then(|| self.drained_at.unwrap_or(self.now));
@@ -304,6 +313,8 @@ impl Engine {
     pub(super) fn stop(&mut self, cause: StopCause) {
         if self.stopping.is_none() {
             self.stopping = Some(cause);
+            let leases = self.partitions.iter_mut().filter(|partition| partition.lease().is_some());
+            leases.for_each(|lease| lease.leaving = Some(Leaving::InOrder));
             self.hand_over(&self.partitions.ids(), Leaving::InOrder, self.plan.settings.shutdown_timeout, false);
         }
     }
@@ -341,7 +352,9 @@ impl Engine {
         let leaving = || self.partitions.iter().filter(|partition| partition.leaving.is_some());
         let is_running = leaving().any(|partition| partition.running > 0);
         let is_writing = |it: &Partition| it.is_writing() || (it.journal.is_behind() && !it.journal.is_failing());
-        let is_busy = is_running || leaving().any(|it| it.leaving == Some(Leaving::InOrder) && is_writing(it));
+        let is_settling = hand_over.is_stop && self.shares.as_ref().is_some_and(|shares| shares.is_settling());
+        let is_busy =
+            is_running || is_settling || leaving().any(|it| it.leaving == Some(Leaving::InOrder) && is_writing(it));
         if hand_over.flush_until.is_none() && (!is_running || self.now >= hand_over.cancel_at) {
             hand_over.is_formality =
                 !(is_busy || self.commits.is_in_flight() || leaving().any(Partition::needs_commit));
@@ -385,10 +398,10 @@ impl Engine {
                 || (is_dirty && (!is_formality || it.leaving == Some(Leaving::Lost)))
         };
         let leaving = self.partitions.iter().filter(|partition| partition.leaving.is_some());
-        let leaving: Vec<_> = leaving.map(|it| (it.id, is_unsettled(it).then(|| it.source.clone()))).collect();
-        for (id, unsettled) in leaving {
+        let leaving: Vec<_> = leaving.map(|it| (it.ownership, is_unsettled(it).then(|| it.source.clone()))).collect();
+        for (ownership, unsettled) in leaving {
             unsettled.into_iter().for_each(|source| self.notify(Notice::Uncommitted(source)));
-            self.disown(id);
+            self.disown(ownership);
         }
         self.redivide();
         if self.hand_over.take().is_some_and(|hand_over| hand_over.releases) {

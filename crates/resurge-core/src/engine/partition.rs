@@ -10,6 +10,7 @@ use super::guard::Key;
 use super::journal::Journal;
 use super::ledger::Ledger;
 use super::memory::{self, Memory};
+use super::shares::{Inbox, Lease};
 use super::{Incident, Ownership, PartitionId};
 use crate::progress::{Hole, Parked, ProgressMap, Standing, failure_bits};
 use crate::record::{Delivery, Fetched, Source};
@@ -20,6 +21,7 @@ use crate::verdict::Failure;
 pub(super) struct Partition {
     pub id: PartitionId,
     pub ownership: Ownership,
+    pub role: Role,
     pub source: Arc<Source>,
     pub topic_id: u128,
     pub began: u32,
@@ -87,6 +89,16 @@ pub(super) struct Partition {
     pub leaving: Option<Leaving>,
 }
 
+/// Where its records come from, and how their ends are made durable.
+pub(super) enum Role {
+    /// A consumer group's partition of a source topic.
+    Source,
+    /// Records that a share group has handed out. They are acknowledged, and there is no commit or journal.
+    Lease(Box<Lease>),
+    /// A partition of a share group's retry topic. Its requests are its source, and it is its own journal.
+    Inbox(Box<Inbox>),
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Pause {
     pub held: usize,
@@ -108,6 +120,7 @@ impl Partition {
         Self {
             id,
             ownership,
+            role: Role::Source,
             source,
             topic_id,
             began: 0,
@@ -182,7 +195,13 @@ impl Partition {
     #[inline]
     pub fn delivery(&self, index: u32, attempt: u32) -> Delivery {
         let Entry { record, former_source, .. } = &self.ledger[index];
-        Delivery { source: former_source.as_ref().unwrap_or(&self.source).clone(), record: record.clone(), attempt }
+        let delivery_count = match &self.role {
+            Role::Source => 0,
+            Role::Lease(lease) => lease.delivery_count,
+            Role::Inbox(inbox) => return inbox.delivery(record, attempt),
+        };
+        let source = former_source.as_ref().unwrap_or(&self.source).clone();
+        Delivery { source, record: record.clone(), attempt, delivery_count }
     }
 
     /// The record's latest failure. A progress map has no room for errors, so one inherited from there is unknown.
@@ -205,6 +224,9 @@ impl Partition {
     /// Tells a record's key from the topic's others. One that is unordered is a key of its own.
     pub fn key(&self, index: u32) -> Key {
         let entry = &self.ledger[index];
+        if let Role::Inbox(_) = self.role {
+            return Inbox::key(&entry.record);
+        }
         (self.id.partition, entry.lane.map_or(entry.record.offset as u64, Lane::get))
     }
 
@@ -263,11 +285,24 @@ impl Partition {
             let is_head = match (twin, lane) {
                 (Some(twin), _) => self.reunite(index, twin, memory, rules.now),
                 (None, Some(lane)) => self.join(index, lane),
-                (None, None) => true,
+                (None, None) => {
+                    self.adopt(index, rules, memory);
+                    true
+                }
             };
             if is_head {
                 return Some(index);
             }
+        }
+    }
+
+    /// Gives a new entry what a share group knows of its past.
+    #[inline]
+    fn adopt(&mut self, index: u32, rules: &Admission<'_>, memory: &mut Memory) {
+        match &self.role {
+            Role::Source => {}
+            Role::Lease(lease) => self.ledger[index].trouble = lease.trouble(),
+            Role::Inbox(_) => self.adopt_request(index, memory, rules.now),
         }
     }
 
@@ -365,7 +400,7 @@ impl Partition {
         }
     }
 
-    fn release(&mut self, record: &Fetched, memory: &mut Memory) {
+    pub fn release(&mut self, record: &Fetched, memory: &mut Memory) {
         let cost = memory::cost(&record.payload);
         self.held -= cost;
         memory.records -= cost;
@@ -374,7 +409,8 @@ impl Partition {
 
     /// Whether there is progress to commit.
     pub fn needs_commit(&self) -> bool {
-        self.is_dirty && (self.journal.is_restored() || self.journal.is_sealed()) && self.leaving != Some(Leaving::Lost)
+        let can_commit = self.leaving != Some(Leaving::Lost) && self.lease().is_none();
+        self.is_dirty && (self.journal.is_restored() || self.journal.is_sealed()) && can_commit
     }
 
     /// Whether a write is under way that is worth waiting for.
@@ -427,6 +463,6 @@ pub(super) struct Admission<'a> {
 impl<'a> Admission<'a> {
     #[inline]
     pub fn new(settings: &Settings, key_hasher: &'a FixedState, now: Time) -> Self {
-        Self { ordering: settings.ordering, drains: settings.drain, key_hasher, now }
+        Self { ordering: settings.ordering, drains: settings.drain && !settings.is_share(), key_hasher, now }
     }
 }

@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::entry::{Entry, Phase};
 use super::guard::{Guard, State};
-use super::partition::Partition;
+use super::partition::{Partition, Role};
 use super::writes::Pending;
-use super::{Engine, TransactionErrorKind};
+use super::{CallId, Engine, ShareStatus, TransactionErrorKind};
 use crate::progress::Standing;
 use crate::time::{Human, Time};
 use crate::verdict::{Reason, Verdict};
@@ -64,7 +64,10 @@ pub struct Status {
     pub memory_bytes: usize,
     /// Its topics' guards.
     pub guards: Vec<GuardStatus>,
-    /// The partitions that it owns.
+    /// Its part in a share group.
+    pub share: Option<ShareStatus>,
+    /// The partitions that it owns. In a share group those are the retry topics', and after them come the source
+    /// partitions that it holds records of.
     pub partitions: Vec<PartitionStatus>,
 }
 
@@ -110,6 +113,21 @@ pub struct PartitionStatus {
     pub delayed: Vec<Delayed>,
 }
 
+impl PartitionStatus {
+    /// Adds another lease of the same partition.
+    fn add(&mut self, other: Self) {
+        self.unfinished += other.unfinished;
+        self.ready += other.ready;
+        self.running += other.running;
+        self.waiting += other.waiting;
+        self.held += other.held;
+        self.problem = self.problem.take().or(other.problem);
+        self.delayed.extend(other.delayed);
+        self.delayed.sort_by_key(|delayed| delayed.offset);
+        self.delayed.truncate(DELAYED_LISTED);
+    }
+}
+
 /// A record that holds up its key.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
@@ -128,11 +146,8 @@ impl Engine {
     /// A snapshot, at a cost that follows the number of unfinished records.
     pub fn status(&self) -> Status {
         let counters = &self.counters;
-        let is_current =
-            |pending: &&Pending| self.partitions.by_id.get(&pending.write.source.0) == Some(&pending.record.ownership);
         let failing = self.writes.pending.iter().map(|(_, pending)| pending).filter(|pending| pending.error.is_some());
-        let failing: BTreeMap<_, _> =
-            failing.filter(is_current).map(|pending| (pending.write.source, pending)).collect();
+        let failing: BTreeMap<_, _> = failing.map(|pending| (pending.record, pending)).collect();
         let describe = |partition: &Partition| {
             let is_waiting = |(_, entry): &(u32, &Entry)| matches!(entry.phase, Phase::Waiting | Phase::Doubted);
             PartitionStatus {
@@ -146,10 +161,20 @@ impl Engine {
                 parked: partition.journal.parked(),
                 held: partition.held_records,
                 problem: self.problem(partition),
-                delayed: self.oldest_delayed(partition, |offset| failing.get(&(partition.id, offset)).copied()),
+                delayed: self.oldest_delayed(partition, |entry| {
+                    failing.get(&CallId { ownership: partition.ownership, entry }).copied()
+                }),
             }
         };
+        let mut leased = BTreeMap::<_, PartitionStatus>::new();
+        for lease in self.partitions.iter().filter(|partition| partition.lease().is_some()) {
+            match leased.get_mut(&lease.id) {
+                Some(status) => status.add(describe(lease)),
+                None => _ = leased.insert(lease.id, describe(lease)),
+            }
+        }
         Status {
+            share: self.share_status(),
             stopping: self.is_stopping(),
             calls: Verdict::ALL.map(|verdict| verdict.to_string()).into_iter().zip(counters.calls).collect(),
             handled: counters.handled,
@@ -178,19 +203,17 @@ impl Engine {
                 + self.memory.failures
                 + self.memory.writes
                 + self.memory.loaded
-                + self.memory.slots,
-            partitions: self
-                .partitions
-                .by_id
-                .values()
-                .map(|it| describe(&self.partitions.slots[it.slot as usize]))
-                .collect(),
+                + self.memory.slots
+                + self.shares.as_ref().map_or(0, |shares| shares.outbox.cost),
+            partitions: self.partitions.assigned().map(describe).chain(leased.into_values()).collect(),
         }
     }
 
     /// Whether nothing more will happen without new records: all have ended, are held, or are behind one that is.
     pub fn is_at_rest(&self) -> bool {
-        if self.transactions.as_ref().is_some_and(|transactions| transactions.has_uncommitted()) {
+        if self.transactions.as_ref().is_some_and(|transactions| transactions.has_uncommitted())
+            || self.shares.as_ref().is_some_and(|shares| shares.is_settling())
+        {
             return false;
         }
         self.partitions.iter().all(|partition| {
@@ -261,9 +284,11 @@ impl Engine {
             format!("calls start once {journal} has been read")
         } else if !partition.is_confirmed {
             "calls start once a commit shows that this member owns it".to_owned()
+        } else if self.holds_calls() {
+            "calls wait until the records that were delivered again are parked".to_owned()
         } else if let Some(problem) = self.guard_problem(partition) {
             problem
-        } else if self.plan.settings.drain && partition.has_caught_up() {
+        } else if self.plan.settings.drain && self.shares.is_none() && partition.has_caught_up() {
             "it is draining, and takes no new records".to_owned()
         } else if next.is_some_and(|offset| !partition.map_has_room(offset)) {
             "its progress map is full, so new records wait for unfinished ones".to_owned()
@@ -295,13 +320,11 @@ impl Engine {
         })
     }
 
-    fn oldest_delayed<'a>(&self, partition: &Partition, failing: impl Fn(i64) -> Option<&'a Pending>) -> Vec<Delayed> {
+    fn oldest_delayed<'a>(&self, partition: &Partition, failing: impl Fn(u32) -> Option<&'a Pending>) -> Vec<Delayed> {
         let is_notable = |(_, entry): &(u32, &Entry)| entry.phase != Phase::Queued;
         let mut entries: Vec<_> = partition.ledger.all().filter(is_notable).collect();
         entries.sort_unstable_by_key(|(_, entry)| entry.record.offset);
-        let loaded = entries
-            .into_iter()
-            .filter_map(|(index, entry)| self.delayed(partition, index, failing(entry.record.offset)));
+        let loaded = entries.into_iter().filter_map(|(index, _)| self.delayed(partition, index, failing(index)));
         let away = partition.journal.away().map(|slot| {
             let reason = match slot.due {
                 Time::MAX => "it is parked, and give_up is hold".to_owned(),
@@ -328,6 +351,12 @@ impl Engine {
             (_, _, Some(Pending { write, error: Some(error), .. })) => {
                 format!("writing to {} fails: {error}", write.topic)
             }
+            (Phase::Waiting, Some(Standing::Due(due)), _) if partition.is_stand_in(entry.record.offset) => {
+                format!(
+                    "a member still has its call, and it is called here in {} if that one has died",
+                    Human(due.since(self.now))
+                )
+            }
             (Phase::Waiting, Some(Standing::Due(due)), _) => {
                 let parked = if is_parked { "it is parked, and " } else { "" };
                 let killer = match entry.trouble.as_ref().is_some_and(|it| it.history.suspicion.has_died_alone) {
@@ -349,6 +378,10 @@ impl Engine {
             }
             (Phase::Writing(_), ..) if is_notable => format!("its write is unconfirmed after {}", Human(elapsed)),
             _ => return None,
+        };
+        let reason = match partition.role {
+            Role::Inbox(_) => format!("{}: {reason}", partition.delivery(index, 0)),
+            _ => reason,
         };
         let failures = entry.trouble.as_ref().and_then(|trouble| trouble.failures.as_ref());
         let error = failures.map(|(_, latest)| latest.to_string());

@@ -7,7 +7,8 @@ use slab::Slab;
 
 use super::entry::Phase;
 use super::{
-    Action, CallId, DeadLettered, Engine, Notice, Timer, Write, WriteError, WriteErrorKind, WriteId, WriteKind, memory,
+    Action, CallId, DeadLettered, Engine, Notice, Ownership, Timer, Write, WriteError, WriteErrorKind, WriteId,
+    WriteKind, memory,
 };
 use crate::dead_letter::Account;
 use crate::record::Headers;
@@ -18,12 +19,12 @@ const REWRITE_INITIAL: Duration = Duration::from_millis(250);
 const REWRITE_MAX: Duration = Duration::from_secs(8);
 
 /// When a topic is unwritable every write fails alike, so failures are reported no more often than this.
-const REPORT_INTERVAL: Duration = Duration::from_secs(2);
+pub(super) const REPORT_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct Writes {
     pub pending: Slab<Pending>,
-    report_at: Time,
+    pub report_at: Time,
     create_at: Time,
 }
 
@@ -88,7 +89,7 @@ impl Engine {
 
     pub(super) fn emit(&mut self, record: CallId, outputs: &[Output]) {
         let partition = self.partitions.expect(record.ownership);
-        let source = (partition.id, partition.ledger[record.entry].record.offset);
+        let source = partition.origin(record.entry);
         let write = |output: &Output| Write {
             source,
             kind: WriteKind::Output,
@@ -112,7 +113,7 @@ impl Engine {
             first_error: &trouble.failures.as_ref().map_or(&incident.failure, |(first, _)| first).error,
             first_failure: trouble.history.first_failure,
         };
-        let (added, source) = (account.headers(), (partition.id, entry.record.offset));
+        let (added, source) = (account.headers(), partition.origin(record.entry));
         let topic = self.plan.topics[partition.id.topic].policy.ladder(rule).dead_letter_topic.clone();
         let write =
             Write { kind: WriteKind::DeadLetter, source, topic, payload: incident.delivery.record.payload, added };
@@ -180,6 +181,15 @@ impl Engine {
         self.writes.pending.remove(id.0).write
     }
 
+    /// Has these writes forgotten at their next step, as their records have gone elsewhere.
+    pub(super) fn orphan_writes(&mut self, ids: impl IntoIterator<Item = WriteId>) {
+        for id in ids {
+            self.account(id, |total, cost| *total -= cost);
+            self.writes.pending[id.0].record.ownership = Ownership::NONE;
+            self.account(id, |total, cost| *total += cost);
+        }
+    }
+
     /// Takes the one result that each [`Action::Write`] has.
     pub fn handle_write_ended(&mut self, id: WriteId, result: Result<(), WriteError>) {
         if self.transactions.is_some() {
@@ -194,6 +204,7 @@ impl Engine {
             }
             (Some(partition), Err(error)) => {
                 partition.schedule(&mut self.runnable);
+                partition.stir();
                 pending.back_off(&error.text, self.now, self.rng.f64());
                 self.timers.push(Reverse((pending.retry_at, Timer::Rewrite(id))));
                 self.set_stage(id, Stage::Failing);
@@ -246,9 +257,10 @@ impl Engine {
 
     pub(super) fn report_failed_write(&mut self, id: WriteId, error: WriteError) {
         self.counters.write_failures += 1;
-        let Pending { record, write: Write { kind, source: (_, offset), ref topic, .. }, .. } =
+        let Pending { record, write: Write { kind, source: (id, offset), ref topic, .. }, .. } =
             self.writes.pending[id.0];
         let (topic, source) = (topic.clone(), self.partitions.expect(record.ownership).source.clone());
+        let source = self.shares.as_mut().map_or(source, |shares| shares.source(&self.plan, id));
         // A transactional producer lets the broker create no topic, since it also writes dead letters.
         if error.kind == WriteErrorKind::Missing && (kind == WriteKind::DeadLetter || self.transactions.is_some()) {
             self.ask_for_topics();

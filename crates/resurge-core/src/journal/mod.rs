@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use crate::policy::{History, Suspicion};
 use crate::progress::Standing;
-use crate::record::Payload;
+use crate::record::{Payload, Source};
 use crate::time::Time;
 use crate::verdict::Reason;
 pub use reader::{Read, Reader, Refusal};
@@ -38,6 +38,32 @@ pub enum Entry<'a> {
     Parked(Stamp, Parked<'a>),
     /// The records whose entries are at these positions have ended.
     Done(Stamp, Positions<'a>),
+    /// Any member of a share group leaves a record to the partition's owner.
+    Request(Request<'a>),
+    /// The record that the stand-in with this nonce has, has ended.
+    Withdrawal(u64),
+}
+
+/// A record that a member of a share group couldn't finish under its lock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Request<'a> {
+    /// Stands for the source topic's name and the group: see [`addressee`].
+    pub addressee: u64,
+    /// Its nonce, if it is a *stand-in*: one for a call that goes on, which falls due only if its member has died.
+    pub stand_in: Option<u64>,
+    /// The nonce of the stand-in that it takes the place of.
+    pub withdraws: Option<u64>,
+    /// The record's partition in the source.
+    pub partition: i32,
+    /// How often the broker had handed it out.
+    pub delivery_count: u16,
+    /// The rest of what is known of it.
+    pub parked: Parked<'a>,
+}
+
+/// What tells the requests of this source topic and group from any others.
+pub fn addressee(topic: &str, group: &str) -> u64 {
+    Source::new(group, topic.into(), 0, 0).identity
 }
 
 /// A list of positions, as it is stored.
@@ -182,6 +208,15 @@ impl<'a> Fields<'a> {
             "parked" => Entry::Parked(self.stamp()?, self.parked(now)?),
             "done" => Entry::Done(self.stamp()?, Positions(self.text()?)),
             "claim" => Entry::Claim { nonce: self.number()?, topic: self.text()?, group: self.0? },
+            "request" => Entry::Request(Request {
+                addressee: self.number()?,
+                stand_in: self.optional()?,
+                withdraws: self.optional()?,
+                partition: self.number().filter(|&partition| partition >= 0)?,
+                delivery_count: self.number()?,
+                parked: self.parked(now)?,
+            }),
+            "withdrawal" => Entry::Withdrawal(self.number()?),
             _ => return None,
         })
     }
@@ -231,6 +266,11 @@ impl<'a> Entry<'a> {
             Self::Claim { nonce, topic, group } => line.text("claim").number(*nonce).text(topic).text(group),
             Self::Parked(stamp, parked) => line.stamp("parked", *stamp).parked(parked, now),
             Self::Done(stamp, positions) => line.stamp("done", *stamp).text(positions.0),
+            Self::Request(Request { addressee, stand_in, withdraws, partition, delivery_count, parked }) => {
+                line.text("request").number(*addressee).optional(*stand_in).optional(*withdraws);
+                line.number(*partition).number(*delivery_count).parked(parked, now)
+            }
+            Self::Withdrawal(nonce) => line.text("withdrawal").number(*nonce),
         };
         line.0
     }

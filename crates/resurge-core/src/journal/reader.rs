@@ -72,6 +72,8 @@ impl Reader {
                 self.expected = Some(Stamp { claim: record.offset, sequence: 0 });
                 return Ok(Read::Claim(nonce));
             }
+            // Their owner reads these as its source.
+            Ok(Entry::Request(_) | Entry::Withdrawal(_)) => return Ok(Read::Void),
             Err(Unreadable::Newer) => return Err(Refusal::Newer),
             _ if self.has_begun() => return Ok(Read::Void),
             Ok(Entry::Claim { topic, group, .. }) => return Err(Refusal::Another(topic.to_owned(), group.to_owned())),

@@ -22,7 +22,7 @@ pub use units::Rate;
 pub struct Settings {
     /// The bootstrap brokers, as `host:port,host:port`.
     pub brokers: String,
-    /// The consumer group.
+    /// The group.
     pub group: String,
     /// The source topics.
     pub topics: Vec<String>,
@@ -55,6 +55,8 @@ pub struct Settings {
     pub retry: Retry,
     /// Where records go that can't succeed.
     pub dead_letter: DeadLetter,
+    /// The settings of a share group.
+    pub share: Share,
     /// What happens when the handler fails for every record.
     pub outage: Outage,
     /// Rules that classify failures. The first match wins.
@@ -90,6 +92,7 @@ impl Default for Settings {
             handler: Handler::default(),
             retry: Retry::default(),
             dead_letter: DeadLetter::default(),
+            share: Share::default(),
             outage: Outage::default(),
             rule: Vec::new(),
             topic: BTreeMap::new(),
@@ -100,6 +103,18 @@ impl Default for Settings {
     }
 }
 
+impl Settings {
+    /// Whether `group` is a share group.
+    pub fn is_share(&self) -> bool {
+        self.group_type == GroupType::Share
+    }
+
+    /// The consumer group that owns partitions: `group`, or beside a share group the one on its retry topics.
+    pub fn consumer_group(&self) -> String {
+        format!("{}{}", self.group, if self.is_share() { "-retry" } else { "" })
+    }
+}
+
 /// The kind of group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -107,6 +122,8 @@ impl Default for Settings {
 pub enum GroupType {
     /// A consumer group, under the classic protocol or KIP-848.
     Consumer,
+    /// A share group (KIP-932), which hands out single records under locks, in no order.
+    Share,
 }
 
 /// The delivery guarantee.
@@ -348,6 +365,32 @@ pub struct DeadLetter {
     /// The part of a topic's last 1,000 records, from 0 to 1, above which it pauses rather than write another.
     #[serde(deserialize_with = "units::some_percentage")]
     pub limit: Option<f64>,
+}
+
+/// `[share]`: settings that the brokers keep for the whole group.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+#[non_exhaustive]
+pub struct Share {
+    /// How long a member may hold a record. Default: as the group has it.
+    #[serde(deserialize_with = "units::some_duration")]
+    pub lock: Option<Duration>,
+    /// After how many deliveries the broker archives a record. Default: as the group has it.
+    pub delivery_limit: Option<u16>,
+    /// Which transactions' records are delivered. Default: only those that have committed.
+    pub isolation: Option<Isolation>,
+}
+
+/// Which transactions' records a share group delivers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Isolation {
+    /// Only those that have committed.
+    #[serde(alias = "read_committed")]
+    ReadCommitted,
+    /// Open and aborted ones too.
+    #[serde(alias = "read_uncommitted")]
+    ReadUncommitted,
 }
 
 /// `[outage]`.

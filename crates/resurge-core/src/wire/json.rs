@@ -12,7 +12,7 @@ use crate::verdict::{Failure, Output, Verdict};
 
 /// Appends `delivery` as one line of JSON.
 pub fn write_record(id: u64, delivery: &Delivery, line: &mut Vec<u8>) {
-    let Delivery { source, record, attempt } = delivery;
+    let Delivery { source, record, attempt, delivery_count } = delivery;
     let number = |line: &mut Vec<u8>, lead: &str, value: i64| {
         line.extend_from_slice(lead.as_bytes());
         line.extend_from_slice(itoa::Buffer::new().format(value).as_bytes());
@@ -23,6 +23,9 @@ pub fn write_record(id: u64, delivery: &Delivery, line: &mut Vec<u8>) {
     number(line, ",\"offset\":", record.offset);
     number(line, ",\"timestamp\":", record.timestamp);
     number(line, ",\"attempt\":", (*attempt).into());
+    if *delivery_count > 0 {
+        number(line, ",\"delivery_count\":", (*delivery_count).into());
+    }
     write_bytes(line, ",\"idempotency_key", Some(source.idempotency_key(record).as_bytes()));
     write_bytes(line, ",\"key", record.payload.key());
     write_bytes(line, ",\"value", record.payload.value());

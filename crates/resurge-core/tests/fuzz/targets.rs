@@ -151,7 +151,12 @@ pub fn headers(bytes: &[u8]) {
     let mut line = Vec::new();
     write_record(
         1,
-        &Delivery { source, record: Fetched { offset: 0, timestamp: 0, payload: payload.clone() }, attempt: 1 },
+        &Delivery {
+            source,
+            record: Fetched { offset: 0, timestamp: 0, payload: payload.clone() },
+            attempt: 1,
+            delivery_count: 0,
+        },
         &mut line,
     );
     assert_eq!(line.iter().position(|&byte| byte == b'\n'), Some(line.len() - 1));

@@ -3,6 +3,7 @@
 mod fetcher;
 mod group;
 mod log;
+mod shares;
 mod transactions;
 
 use std::collections::BTreeMap;
@@ -12,6 +13,7 @@ use resurge_core::engine::PartitionId;
 pub use fetcher::{Fetch, Fetcher};
 pub use group::{Epoch, Group, Protocol, Step};
 pub use log::Log;
+pub use shares::{Holder, RecordState, ShareGroup};
 use transactions::Coordinator;
 pub use transactions::{Producer, Transaction};
 
@@ -22,16 +24,18 @@ pub struct Broker {
     pub logs: BTreeMap<PartitionId, Log>,
     /// Each one's partition of its retry topic.
     pub journals: BTreeMap<PartitionId, Log>,
-    /// The group.
+    /// The consumer group. Beside a share group it owns the journals.
     pub group: Group,
+    /// The share group, which has no members unless that is the kind of group.
+    pub shares: ShareGroup,
     coordinator: Coordinator,
 }
 
 impl Broker {
     /// A broker with topics of these partition counts.
     pub fn new(partition_counts: &[usize], protocol: Protocol) -> Self {
-        let (logs, journals, coordinator) = Default::default();
-        let mut broker = Self { logs, journals, coordinator, group: Group::new(protocol) };
+        let (logs, journals, coordinator, shares) = Default::default();
+        let mut broker = Self { logs, journals, coordinator, shares, group: Group::new(protocol) };
         for (topic, &count) in partition_counts.iter().enumerate() {
             (0..count).for_each(|_| _ = broker.add_partition(topic));
         }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use resurge_core::engine::{Commit, PartitionId, PartitionStatus};
-use resurge_core::plan::Plan;
+use resurge_core::plan::{Plan, TopicPlan};
 use resurge_core::policy::{History, Ladder};
 use resurge_core::progress::{ProgressMap, Standing};
 use resurge_core::record::Payload;
@@ -13,6 +13,7 @@ use resurge_core::time::Time;
 use resurge_core::verdict::Verdict;
 
 use super::Conditions;
+use super::custody::Custody;
 use super::journal::{Change, Journal};
 use super::publications::Publications;
 use crate::history::{Ending, Event, MemberId, Position};
@@ -36,6 +37,8 @@ pub(super) struct Facts<'a> {
     pub last_success: Option<Time>,
     /// `None` under at-least-once.
     pub publications: Option<Publications>,
+    /// `None` in a consumer group.
+    pub custody: Option<Custody>,
 }
 
 #[derive(Default)]
@@ -134,6 +137,7 @@ impl<'a> Facts<'a> {
             guards: BTreeMap::new(),
             last_success: None,
             publications: conditions.plan.transactions.as_ref().map(|_| Publications::default()),
+            custody: conditions.plan.settings.is_share().then(Custody::default),
         }
     }
 
@@ -143,6 +147,9 @@ impl<'a> Facts<'a> {
 
     /// Whether a fault may have wiped out what the owner knew of the record's latest call.
     pub fn is_disturbed(&self, position: Position) -> bool {
+        if let Some(custody) = &self.custody {
+            return self.conditions.maps_overflow || custody.is_disturbed(position);
+        }
         let disruptions = Some(self.partitions[&position.partition].disruptions);
         self.conditions.maps_overflow
             || self.records[&position].call.as_ref().is_none_or(|call| call.disruptions != disruptions)
@@ -150,7 +157,27 @@ impl<'a> Facts<'a> {
 
     pub fn has_moved_since_call(&self, position: Position) -> bool {
         let assignments = self.partitions[&position.partition].assignments;
-        self.records[&position].call.as_ref().is_none_or(|call| call.assignments != assignments)
+        self.custody.is_some()
+            || self.records[&position].call.as_ref().is_none_or(|call| call.assignments != assignments)
+    }
+
+    /// Its delivery count, if it is the broker that retries it.
+    pub fn deliveries(&self, position: Position) -> Option<u16> {
+        let custody =
+            self.custody.as_ref().filter(|_| self.conditions.plan.owned_topic(position.partition.topic).is_none())?;
+        Some(custody.deliveries.get(&position)?.1)
+    }
+
+    /// Whether enough calls have failed for a guard to have probed.
+    pub fn has_probed(&self) -> bool {
+        self.records
+            .values()
+            .filter(|record| {
+                record.first_failure.is_some()
+                    || record.call.as_ref().is_some_and(|it| it.ending == Some(Ending::FailedTogether))
+            })
+            .count()
+            >= 3
     }
 
     pub fn gives_up_by(&self, position: Position, choice: GiveUp) -> bool {
@@ -165,16 +192,23 @@ impl<'a> Facts<'a> {
     }
 
     pub fn has_moved_since_first_failure(&self, position: Position) -> bool {
-        self.records[&position].assignments_at_first_failure != self.partitions[&position.partition].assignments
+        self.custody.is_some()
+            || self.records[&position].assignments_at_first_failure != self.partitions[&position.partition].assignments
     }
 
     pub fn partition_of(&self, status: &PartitionStatus) -> PartitionId {
-        let topic = self.conditions.plan.topics.iter().position(|topic| *topic.name == status.topic);
+        let is_named = |topic: &TopicPlan| {
+            *topic.name == status.topic || topic.journal.as_ref().is_some_and(|it| *it.topic == status.topic)
+        };
+        let topic = self.conditions.plan.topics.iter().position(is_named);
         PartitionId { topic: topic.expect("a member reads only the plan's topics"), partition: status.partition }
     }
 
     /// What must be known before an event is judged.
-    pub fn prepare(&mut self, event: &Event) {
+    pub fn prepare(&mut self, now: Time, event: &Event) {
+        if let Some(custody) = &mut self.custody {
+            return custody.apply(self.conditions.plan, now, event);
+        }
         match event {
             Event::Committed(id, commit) => self.prepare_commit(id, commit),
             Event::Appended(id, record) => {
@@ -202,8 +236,14 @@ impl<'a> Facts<'a> {
             publications.apply(event, lane.map(|(lane, _)| lane));
         }
         match *event {
+            _ if self.custody.is_some() && Custody::is_about_inbox(event) => {}
+            Event::Assigned(_, id) if let Some(custody) = &self.custody => {
+                custody.named(id).into_iter().for_each(|position| self.die(now, position));
+            }
             Event::Produced(position, ref payload) => self.add(now, position, payload),
-            Event::Deleted(position) => self.void(position),
+            Event::Deleted(position) | Event::Archived(position) => self.void(position),
+            Event::Acquired(_, position, _) => self.partition(position.partition).last_activity = now,
+            Event::Acknowledged(..) | Event::Lapsed(_) => {}
             Event::PartitionAdded(id) => {
                 let has_begun =
                     self.partitions.iter().any(|(other, it)| other.topic == id.topic && it.commit.is_some());
@@ -471,7 +511,7 @@ impl<'a> Facts<'a> {
 }
 
 /// A commit as a new owner would take it. Times in it stay as the writer's clock had them.
-fn decode(commit: &Commit) -> ProgressMap {
+pub(super) fn decode(commit: &Commit) -> ProgressMap {
     let plain = ProgressMap { end: commit.offset, ..ProgressMap::default() };
     ProgressMap::decode(commit.offset, &commit.metadata, Time::MAX).unwrap_or(plain)
 }

@@ -3,6 +3,7 @@
 //! The checkers know the settings, and none of the engine's state. Simulated runs and runs on real Kafka are judged
 //! by the same ones.
 
+mod custody;
 mod facts;
 mod journal;
 mod promises;
@@ -84,7 +85,7 @@ pub fn check_some(
     let mut facts = Facts::new(conditions);
     let end = history.last().map(|(time, _)| (*time, None));
     for (index, (time, event)) in history.iter().map(|(time, event)| (*time, Some(event))).chain(end).enumerate() {
-        event.into_iter().for_each(|event| facts.prepare(event));
+        event.into_iter().for_each(|event| facts.prepare(time, event));
         for (promise, checker) in PROMISES.into_iter().filter(|(promise, _)| is_judged(promise)) {
             checker(&facts, time, event).map_err(|Breach(position, detail)| Violation {
                 promise,

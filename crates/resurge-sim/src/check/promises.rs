@@ -3,12 +3,16 @@
 use std::time::Duration;
 
 use resurge_core::engine::PartitionId;
+use resurge_core::journal::Entry;
+use resurge_core::plan::Plan;
 use resurge_core::progress::Standing;
 use resurge_core::settings::GiveUp;
+use resurge_core::share::ShareFacts;
 use resurge_core::time::{Human, Time};
 use resurge_core::verdict::{Reason, Verdict};
 
 use super::Breach;
+use super::custody::Custody;
 use super::facts::{Facts, Guard, covers, failure_in};
 use crate::history::{Ending, Event, Named, Position};
 
@@ -53,6 +57,23 @@ fn unended<'a>(facts: &'a Facts<'_>, partition: PartitionId) -> impl Iterator<It
 /// A record that hasn't ended is in the journal or is left out of the commit, and nothing is dropped unless a setting says so.
 pub(super) fn no_loss(facts: &Facts<'_>, _: Time, event: Option<&Event>) -> Checked {
     match (event, &facts.incoming) {
+        (Some(event), _)
+            if let Some(custody) = &facts.custody
+                && (Custody::is_about_inbox(event) || matches!(event, Event::Acknowledged(..))) =>
+        {
+            let kept = custody.kept();
+            let mut owed =
+                facts.partitions.keys().flat_map(|&id| unended(facts, id)).filter(|it| custody.let_go.contains(it));
+            let lost = owed.find(|position| !kept.contains(position));
+            require!(
+                lost.is_none(),
+                lost,
+                "is acknowledged, and is neither handled, dead-lettered nor in the retry topic"
+            );
+        }
+        (Some(&Event::Archived(position)), _) => {
+            require!(facts.is_disturbed(position), position, "is archived unseen, and no fault explains it");
+        }
         (Some(Event::Committed(partition, _)), Some(map)) => {
             for position in unended(facts, *partition).take_while(|position| position.offset < map.end) {
                 require!(
@@ -85,7 +106,7 @@ pub(super) fn no_loss(facts: &Facts<'_>, _: Time, event: Option<&Event>) -> Chec
 
 /// One call per key at a time, after the key's earlier records. A replay leaves no later record out.
 pub(super) fn key_order(facts: &Facts<'_>, _: Time, event: Option<&Event>) -> Checked {
-    if let Some(Event::CallStarted(member, position, _)) = event {
+    if let (Some(Event::CallStarted(member, position, _)), None) = (event, &facts.custody) {
         require!(
             facts.ousted.get(member) != Some(&true),
             *position,
@@ -133,6 +154,11 @@ pub(super) fn bounded_attempts(facts: &Facts<'_>, _: Time, event: Option<&Event>
         "gets attempt {attempt}, past the cap"
     );
 
+    if let Some(deliveries) = facts.deliveries(position).filter(|_| !facts.is_disturbed(position)) {
+        let is_counted = attempt <= deliveries.into() || facts.records[&position].is_recounted;
+        require!(is_counted, position, "gets attempt {attempt} at delivery {deliveries}");
+        return Ok(());
+    }
     let committed = failure_in(&facts.partitions[&position.partition].commit, position.offset)
         .map_or(0, |(history, _)| history.attempts);
     let is_open = |(&(_, topic), guard): (&(_, usize), &Guard)| topic == position.partition.topic && guard.is_open;
@@ -176,7 +202,9 @@ pub(super) fn never_early(facts: &Facts<'_>, now: Time, event: Option<&Event>) -
     let inherited = failure_in(&partition.inherited, position.offset);
     let inherited = inherited.or(partition.journal.parked.get(&position.offset).copied().flatten());
     let due = match (&facts.records[&position].call, inherited) {
-        _ if facts.may_have_restarted(position)
+        // The broker delivers a released record again at once.
+        _ if facts.deliveries(position).is_some()
+            || facts.may_have_restarted(position)
             || (clocks_differ && (is_disturbed || facts.has_moved_since_call(position))) =>
         {
             return Ok(());
@@ -199,6 +227,12 @@ pub(super) fn no_bystanders(facts: &Facts<'_>, now: Time, event: Option<&Event>)
             let record = &facts.records[position];
             let is_deserved = match reason {
                 Reason::Invalid => record.was_invalid,
+                Reason::Exhausted if let Some(deliveries) = facts.deliveries(*position) => {
+                    let Plan { settings, topics, .. } = facts.conditions.plan;
+                    let limit = ShareFacts::DEFAULT.with(&settings.share).delivery_limit;
+                    let mut ladders = topics[position.partition.topic].policy.ladders();
+                    deliveries >= limit || record.was_exhausted || ladders.any(|it| it.attempts <= deliveries.into())
+                }
                 Reason::Exhausted => record.was_exhausted,
                 Reason::Crash => record.deaths >= 2 && facts.last_success >= record.first_death,
                 _ => record.first_failure.zip(record.deadline).is_some_and(|(first, deadline)| {
@@ -213,7 +247,7 @@ pub(super) fn no_bystanders(facts: &Facts<'_>, now: Time, event: Option<&Event>)
             let is_inherited = facts.records.values().any(|record| record.deaths > 0);
             require!(failures >= 3 || is_inherited, None, "m{member} holds everything up over {failures} failures");
         }
-        Some(Event::Observed(_, status, _)) if facts.conditions.plan.rates.is_empty() => {
+        Some(Event::Observed(_, status, _)) if facts.conditions.plan.rates.is_empty() && facts.custody.is_none() => {
             let has_room = status.partitions.iter().map(|it| it.running).sum::<usize>()
                 < facts.conditions.plan.settings.concurrency;
             for id in
@@ -251,7 +285,7 @@ fn runnable_since(facts: &Facts<'_>, position: Position) -> Option<Time> {
         .map(|ended| ended.max(record.produced))
 }
 
-/// Only a fault costs a member its place.
+/// Only a fault costs a member its place, or a record its lock.
 pub(super) fn stays_in_the_group(facts: &Facts<'_>, now: Time, event: Option<&Event>) -> Checked {
     if let Some(Event::FellOut(member)) = event {
         require!(
@@ -260,6 +294,9 @@ pub(super) fn stays_in_the_group(facts: &Facts<'_>, now: Time, event: Option<&Ev
             "m{member} fell out, and no fault explains it"
         );
     }
+    if let (Some(Event::Lapsed(position)), Some(custody)) = (event, &facts.custody) {
+        require!(now <= custody.disturbed_until, *position, "loses its lock, and no fault explains it");
+    }
     Ok(())
 }
 
@@ -267,6 +304,8 @@ pub(super) fn stays_in_the_group(facts: &Facts<'_>, now: Time, event: Option<&Ev
 pub(super) fn clean_hand_over(facts: &Facts<'_>, _: Time, event: Option<&Event>) -> Checked {
     if let Some((position, _)) = owners_call(facts, event) {
         let has_ended = facts.records[&position].call.as_ref().is_some_and(|call| call.has_ended_it);
+        // In an outage, records that were released serve as probes.
+        let has_ended = has_ended && !(facts.deliveries(position).is_some() && facts.has_probed());
         require!(
             !has_ended || facts.is_disturbed(position),
             position,
@@ -281,7 +320,7 @@ pub(super) fn clean_hand_over(facts: &Facts<'_>, _: Time, event: Option<&Event>)
         );
     }
     match event {
-        Some(Event::Committed(id, commit)) => {
+        Some(Event::Committed(id, commit)) if facts.custody.is_none() => {
             let partition = &facts.partitions[id];
             let before = partition.commit.as_ref().map_or(0, |map| map.base());
             require!(
@@ -314,6 +353,16 @@ pub(super) fn faithful_copies(facts: &Facts<'_>, _: Time, event: Option<&Event>)
         (Some(Event::DeadLettered(position, _, copy)), _) => {
             require!(*copy == facts.records[position].payload, *position, "differs from its dead letter");
         }
+        (Some(Event::Appended(id, record)), None)
+            if let Ok(Entry::Request(request)) = Entry::decode(&record.payload, Time::MAX) =>
+        {
+            let position = Position::of_request(*id, &request);
+            require!(
+                record.payload.without_last_header() == facts.records[&position].payload,
+                position,
+                "differs from its request"
+            );
+        }
         (Some(Event::Appended(partition, record)), Some(offset)) => {
             let position = Position { partition: *partition, offset };
             require!(
@@ -333,7 +382,9 @@ pub(super) fn never_silently_stuck(facts: &Facts<'_>, now: Time, event: Option<&
         Some(Event::Observed(member, status, _)) if now > facts.faulty_until + QUIET => {
             for observed in status.partitions.iter().filter(|it| it.unfinished + it.parked > 0 && it.running == 0) {
                 let id = facts.partition_of(observed);
-                let has_moved = facts.partitions[&id].last_activity + QUIET > now;
+                // A retry topic's partition has records of any source partition.
+                let mut related = facts.partitions.iter().filter(|(other, _)| **other == id || facts.custody.is_some());
+                let has_moved = related.any(|(_, partition)| partition.last_activity + QUIET > now);
                 let is_explained = observed.problem.is_some() || !observed.delayed.is_empty();
                 require!(
                     has_moved || is_explained,
@@ -350,8 +401,11 @@ pub(super) fn never_silently_stuck(facts: &Facts<'_>, now: Time, event: Option<&
                     .commit
                     .as_ref()
                     .is_some_and(|map| map.base() > position.offset);
-                require!(is_committed, position, "was never committed");
+                let is_acknowledged = facts.custody.as_ref().is_some_and(|custody| custody.let_go.contains(&position));
+                require!(is_committed || is_acknowledged, position, "was never committed or acknowledged");
             }
+            let kept = facts.custody.iter().flat_map(Custody::kept).next();
+            require!(kept.is_none(), kept, "is still in the retry topic");
             for (&partition, facts) in &facts.partitions {
                 let parked = facts.journal.parked.keys().next().map(|&offset| Position { partition, offset });
                 require!(parked.is_none(), parked, "is still parked");

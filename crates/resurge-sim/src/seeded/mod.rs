@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use resurge_core::engine::PartitionId;
+use resurge_core::journal::Entry;
 use resurge_core::plan::Plan;
 use resurge_core::time::{Human, Time};
 use resurge_core::verdict::Reason;
@@ -22,6 +23,9 @@ use scenario::{Happening, Scenario};
 
 /// The seeds from this one on run under exactly-once.
 pub const EXACTLY_ONCE: u64 = 1_000_000_000_000;
+
+/// Those from this one on run in a share group instead.
+pub const SHARE: u64 = 2 * EXACTLY_ONCE;
 
 /// How often dead members are replaced, and statuses read.
 const SUPERVISION_INTERVAL: Duration = Duration::from_secs(2);
@@ -67,6 +71,12 @@ pub struct Totals {
     pub published: u64,
     /// Outputs that were refused for good.
     pub rejected: u64,
+    /// Records that a share group delivered again.
+    pub redelivered: u64,
+    /// Those that it archived at the delivery limit, after faults.
+    pub archived: u64,
+    /// Stand-ins that were withdrawn.
+    pub withdrawals: u64,
 }
 
 impl Totals {
@@ -79,7 +89,13 @@ impl Totals {
                     self.dead_letters += 1;
                     self.killers += u64::from(*reason == Reason::Crash);
                 }
-                Event::Appended(..) => self.entries += 1,
+                Event::Appended(_, record) => {
+                    self.entries += 1;
+                    self.withdrawals +=
+                        u64::from(matches!(Entry::decode(&record.payload, Time::MAX), Ok(Entry::Withdrawal(_))));
+                }
+                Event::Acquired(_, _, 2..) => self.redelivered += 1,
+                Event::Archived(_) => self.archived += 1,
                 Event::Published(..) => self.published += 1,
                 Event::Rejected(_) => self.rejected += 1,
                 Event::Trimmed(..) => self.trims += 1,
@@ -156,6 +172,7 @@ fn run(seed: u64, takes_notes: bool) -> (History, Result<(), Violation>) {
     let scenario = Scenario::draw(seed);
     let mut broker = Broker::new(&scenario.partition_counts, scenario.protocol);
     broker.group.metadata_length_max = scenario.metadata_length_max;
+    broker.shares.span = scenario.span;
     let mut world = World::new(broker, scenario.timing, Scripted::new(seed), seed);
     world.takes_notes = takes_notes;
     let played = catch_unwind(AssertUnwindSafe(|| Play::new(&scenario, &mut world, seed).play()));

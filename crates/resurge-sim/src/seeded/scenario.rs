@@ -8,11 +8,12 @@ use std::time::Duration;
 use resurge_core::plan::Plan;
 use resurge_core::progress::LENGTH_MAX;
 use resurge_core::record::{Headers, Payload};
-use resurge_core::settings::{GiveUp, Guarantee, Layout, Ordering, Rate, Retry, Rule, Settings, Start};
+use resurge_core::settings::{GiveUp, GroupType, Guarantee, Layout, Ordering, Rate, Retry, Rule, Settings, Start};
+use resurge_core::share::POLLERS;
 use resurge_core::verdict::Verdict;
 
-use super::EXACTLY_ONCE;
 use super::handlers::{RULED_ERROR, Script, Trouble};
+use super::{EXACTLY_ONCE, SHARE};
 use crate::broker::Protocol;
 use crate::world::{Fault, Timing};
 
@@ -24,6 +25,8 @@ pub(super) struct Scenario {
     pub protocol: Protocol,
     pub timing: Timing,
     pub metadata_length_max: usize,
+    /// How many offsets of a partition a share group keeps in flight.
+    pub span: i64,
     pub members: usize,
     pub skew_max: Duration,
     pub record_bytes: u64,
@@ -121,6 +124,18 @@ impl Draw {
         settings
     }
 
+    /// Turns settings into a share group's.
+    fn share(&mut self, settings: &mut Settings) {
+        (settings.group_type, settings.ordering, settings.start) = (GroupType::Share, Ordering::None, Start::Earliest);
+        let lock = self.one_of(&[1, 1, 3, 30].map(Duration::from_secs));
+        (settings.share.lock, settings.share.delivery_limit) = (Some(lock), Some(self.one_of(&[2, 3, 5, 5])));
+        if settings.retry.layout == Some(Layout::None) {
+            (settings.handler.timeout, settings.handler.rate) =
+                (settings.handler.timeout.filter(|&it| it <= lock / 2), None);
+            settings.retry.give_up.take_if(|give_up| *give_up != GiveUp::Skip);
+        }
+    }
+
     fn script(&mut self, failing: u32, call_time_max: Duration, emitting: u32, killing: u32) -> Script {
         let troubles = [
             Trouble::Always(Verdict::Transient),
@@ -215,7 +230,10 @@ const TROUBLE_KINDS: [usize; 2] = [22, 26];
 
 impl Scenario {
     pub fn draw(seed: u64) -> Self {
-        let mut draw = Draw(fastrand::Rng::with_seed(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15)), seed >= EXACTLY_ONCE);
+        let mut draw = Draw(
+            fastrand::Rng::with_seed(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15)),
+            (EXACTLY_ONCE..SHARE).contains(&seed),
+        );
         let timing = Timing {
             latency: draw.one_of(&[0, 2, 30].map(Duration::from_millis)),
             session_timeout: draw.millis(2500..=5000),
@@ -246,17 +264,28 @@ impl Scenario {
             draw.records(count, keys, failing, span, record_bytes)
         };
 
+        let is_share = seed >= SHARE;
+        if is_share {
+            draw.share(&mut settings);
+        }
         let chance = draw.one_of(&[15, 40, 80]);
         let kinds: Vec<_> = (0..TROUBLE_KINDS[usize::from(draw.1)]).filter(|_| draw.percent(chance)).collect();
         for _ in 0..if kinds.is_empty() { 0 } else { draw.0.usize(1..=12) } {
             let kind = draw.one_of(&kinds);
             happenings.push((span.mul_f64(draw.0.f64()), draw.trouble(kind)));
         }
+        // A request that is too large stops the intake until an operator raises the limit.
+        happenings.retain(|(_, it)| !(is_share && matches!(it, Happening::Cluster(Fault::ParkedBytesMax(_)))));
         happenings.sort_by_key(|(time, _)| *time);
 
         // Far below the least that a user may set, so that a few small records fill it.
         let memory =
             (!is_crowded && draw.percent(30)).then(|| (record_bytes as u64 + RECORD_OVERHEAD) * draw.0.u64(4..60));
+        // Each poller takes a whole batch, which the real client keeps to a small part of the budget.
+        let batches = (POLLERS * 8) as u64 * (record_bytes as u64 + RECORD_OVERHEAD);
+        let memory = memory.map(|memory| if is_share { memory + batches } else { memory });
+        let timing =
+            Timing { fetch_records: if is_share && memory.is_some() { 1 } else { timing.fetch_records }, ..timing };
         let trim_interval = draw.one_of(&[250, 250, 1000, 10_000].map(Duration::from_millis));
         let plan = |settings: &Settings| {
             let mut plan = Plan::new(settings.clone()).expect("the drawn settings are valid");
@@ -277,6 +306,7 @@ impl Scenario {
             timing,
             // So small a map takes one record at a time, which a crowd would need hours for.
             metadata_length_max: if draw.percent(3) && !is_crowded && !draw.1 { 190 } else { LENGTH_MAX },
+            span: if is_share { draw.one_of(&[5, 2000, 2000]) } else { 0 },
             members: draw.0.usize(1..=3),
             skew_max: if draw.percent(15) {
                 draw.one_of(&[Duration::from_millis(300), Duration::from_secs(3600)])
@@ -317,6 +347,9 @@ impl fmt::Display for Scenario {
             topic.journal, topic.batch
         )?;
         self.plan.transactions.iter().try_for_each(|transactions| writeln!(f, "{transactions:?}"))?;
+        if self.plan.settings.is_share() {
+            writeln!(f, "{:?}, span {}", self.plan.settings.share, self.span)?;
+        }
         topic.policy.ladders().try_for_each(|ladder| writeln!(f, "{ladder:?}"))
     }
 }

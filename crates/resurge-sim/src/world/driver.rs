@@ -3,14 +3,15 @@
 use std::time::Duration;
 
 use resurge_core::engine::{
-    Action, AppendId, Assignment, Call, CallId, CommitError, Engine, Notice, Ownership, PartitionId, StopCause,
-    TransactionError, WriteError, WriteId,
+    Acquired, Action, AppendId, Assignment, Call, CallId, CommitError, Engine, Notice, Ownership, PartitionId,
+    StopCause, TransactionError, WriteError, WriteId,
 };
 use resurge_core::record::Delivery;
 use resurge_core::time::Time;
 use resurge_core::verdict::{Failure, Outcome, Verdict};
 
 use super::membership::Rebalance;
+use super::shares::Order;
 use super::{Handlers, Member, Origin, Running, Scheduled, World};
 use crate::broker::Fetch;
 use crate::history::{Ending, Event, MemberId, Position};
@@ -19,7 +20,10 @@ use crate::history::{Ending, Event, MemberId, Position};
 pub(super) enum Message {
     CallEnded(CallId, Outcome),
     WriteEnded(WriteId, Result<(), WriteError>),
+    AppendStored(AppendId),
     AppendFailed(AppendId, WriteError),
+    Acquired(usize, Vec<Acquired>),
+    AcknowledgingFailed(usize, String),
     CommitEnded(Vec<(PartitionId, CommitError)>),
     StepEnded(Result<(), TransactionError>),
     Rebalance(Rebalance),
@@ -34,7 +38,9 @@ const STEPS_PER_TURN_MAX: usize = 1_000_000;
 
 impl Member {
     pub fn origin(&self, position: Position) -> Origin {
-        Origin { position, tenure: self.tenures.get(&position.partition).copied() }
+        // A share group's record belongs to no partition that is owned.
+        let tenure = self.tenures.get(&position.partition).copied().filter(|_| !self.plan.settings.is_share());
+        Origin { position, tenure }
     }
 
     /// Whether it hasn't let go of the partition since.
@@ -79,6 +85,9 @@ impl<H: Handlers> World<H> {
             Message::CallEnded(id, outcome) => engine.handle_call_ended(id, outcome),
             Message::WriteEnded(id, result) => engine.handle_write_ended(id, result),
             Message::AppendFailed(id, error) => engine.handle_append_failed(id, error),
+            Message::AppendStored(id) => engine.handle_append_stored(id),
+            Message::Acquired(poller, batch) => self.report_batch(member, engine, poller, batch),
+            Message::AcknowledgingFailed(count, error) => engine.handle_acknowledging_failed(count, error),
             Message::CommitEnded(failed) => engine.handle_commit_ended(&failed),
             Message::StepEnded(result) => engine.handle_step_ended(result),
             Message::Rebalance(rebalance) => self.queue_rebalance(member, engine, rebalance),
@@ -130,6 +139,8 @@ impl<H: Handlers> World<H> {
             Action::Trim(id, before) => self.send_trim(member, id, before),
             Action::Commit(commits) => self.send_commit(member, commits),
             Action::Transaction(step) => self.take_step(member, step),
+            Action::Poll(poller, topics) => self.send_order(member, poller, Order::Poll(topics)),
+            Action::Acknowledge(poller, acks) => self.send_order(member, poller, Order::Acknowledge(acks)),
             Action::Cancel(ownership) => self.cancel(member, ownership),
             Action::CreateTopics => self.troubles.dead_letter_topic_is_missing = false,
             Action::Notice(notice) => self.announce(member, &notice),
@@ -148,7 +159,10 @@ impl<H: Handlers> World<H> {
             }
             // It is the engine's own word, so it excuses a replay only where a fault can have caused it.
             Notice::Uncommitted(source) if self.now <= self.troubles.aftermath => {
-                let topic = self.members[member].plan.topics.iter().position(|topic| topic.name == source.topic);
+                let plan = &self.members[member].plan;
+                let topic = (0..plan.topics.len()).find(|&topic| {
+                    plan.topics[topic].name == source.topic || plan.owned_topic(topic) == Some(&source.topic)
+                });
                 self.record(Event::Disrupted(PartitionId {
                     topic: topic.expect("it is in the plan"),
                     partition: source.partition,
@@ -180,13 +194,14 @@ impl<H: Handlers> World<H> {
 
     /// Returns whether there was anything to fetch.
     fn fetch(&mut self, member: MemberId, engine: &mut Engine) -> bool {
+        let logs = if self.is_share() { &self.broker.journals } else { &self.broker.logs };
         let fetcher = &mut self.members[member].fetcher;
-        let count = fetcher.fetchable(&self.broker.logs).count();
+        let count = fetcher.fetchable(logs).count();
         if count == 0 || self.now < self.troubles.outage {
             return false;
         }
-        let id = fetcher.fetchable(&self.broker.logs).nth(self.rng.usize(..count)).expect("it was counted");
-        let log = &self.broker.logs[&id];
+        let id = fetcher.fetchable(logs).nth(self.rng.usize(..count)).expect("it was counted");
+        let log = &logs[&id];
         let fetch = fetcher.fetch(id, log, self.rng.usize(1..=self.timing.fetch_records));
         match fetch {
             // Like librdkafka with a corrupt batch, the client has moved past it.
@@ -205,7 +220,7 @@ impl<H: Handlers> World<H> {
         for delivery in [&call.delivery].into_iter().chain(&call.rest) {
             self.record(Event::CallStarted(member, self.members[member].position(delivery), delivery.attempt));
         }
-        let rest = call.rest.iter().map(|delivery| delivery.record.offset).collect();
+        let rest = call.rest.iter().map(|delivery| self.members[member].position(delivery)).collect();
         let end = self.handlers.start(self.now, call).map(|(takes, outcome)| {
             if takes > timeout {
                 self.note(|| format!("that call for {position} will time out"));
@@ -227,10 +242,10 @@ impl<H: Handlers> World<H> {
         let Some(Running { origin, rest, .. }) = self.members[member].calls.remove(&id) else { return };
         let (partition, plan) = (origin.position.partition, self.members[member].plan.clone());
         let is_whole = !rest.is_empty() && matches!(outcome, Outcome::Failed(_));
-        let offsets = [origin.position.offset].into_iter().chain(rest.iter().copied());
+        let positions = [origin.position].into_iter().chain(rest.iter().copied());
         // A result from an earlier ownership must count for nothing, so the history doesn't credit it.
         let credited = if self.members[member].still_has(origin) { rest.len() + 1 } else { 0 };
-        for (offset, own) in offsets.zip(outcome.clone().for_each(credited)) {
+        for (position, own) in positions.zip(outcome.clone().for_each(credited)) {
             let ending = match own.checked() {
                 Outcome::Handled(outputs) => Ending::Handled(outputs.len()),
                 Outcome::Cancelled | Outcome::Each(_) => Ending::Cancelled,
@@ -241,7 +256,7 @@ impl<H: Handlers> World<H> {
                     (verdict, rule) => Ending::Failed { verdict, rule, after: failure.after },
                 },
             };
-            self.record(Event::CallEnded(member, Position { partition, offset }, ending));
+            self.record(Event::CallEnded(member, position, ending));
         }
         self.deliver(member, Message::CallEnded(id, outcome));
     }

@@ -110,9 +110,11 @@ impl<H: Handlers> World<H> {
             Fault::Writes(lasts) => {
                 prolong(&mut self.troubles.writes, lasts);
                 prolong(&mut self.troubles.aftermath, lasts + 4 * DELAY_MAX);
-                // One slow write holds up its whole transaction.
+                // One slow write holds up its whole transaction, or outlasts a lock.
                 if self.has_transactions() {
                     self.hinder(lasts);
+                } else if self.is_share() {
+                    self.record(Event::Fault(self.troubles.aftermath));
                 }
             }
             Fault::Fetches(lasts) => {
@@ -195,7 +197,8 @@ impl<H: Handlers> World<H> {
             let unfinished: usize =
                 status.partitions.iter().map(|it| it.unfinished.saturating_sub(it.parked.min(1))).sum();
             // Any of the tombstones may be among them, and those take next to nothing.
-            let records = self.members[member].tenures.keys().flat_map(|id| self.broker.logs[id].from(0));
+            let is_read = |id| self.is_share() || self.members[member].tenures.contains_key(id);
+            let records = self.broker.logs.iter().filter(|(id, _)| is_read(*id)).flat_map(|(_, log)| log.from(0));
             let unfinished = unfinished.saturating_sub(records.filter(|it| it.payload.value().is_none()).count());
             self.record(Event::Observed(member, Box::new(status), unfinished as u64 * record_bytes));
         }

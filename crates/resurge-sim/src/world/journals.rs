@@ -77,6 +77,8 @@ impl<H: Handlers> World<H> {
         self.wake_all();
         if fate == Fate::AnswerLost {
             self.fail_append(member, append, WriteErrorKind::Other, "timed out");
+        } else if fate != Fate::Late && self.is_share() {
+            self.travel(Scheduled::Deliver(member, Message::AppendStored(append.id)));
         }
     }
 

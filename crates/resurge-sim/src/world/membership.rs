@@ -210,6 +210,7 @@ impl<H: Handlers> World<H> {
         (state.engine, state.has_ended) = (None, true);
         state.calls.clear();
         self.record(Event::Ousted(member, false));
+        self.close_pollers(member);
         if self.now < self.troubles.outage {
             self.expire_session(member);
         } else {
@@ -223,6 +224,10 @@ impl<H: Handlers> World<H> {
         (state.engine, state.has_ended) = (None, true);
         state.calls.clear();
         self.oust(member, false);
+        if self.is_share() {
+            self.record(Event::Fault(self.now.max(self.troubles.outage) + self.timing.latency));
+        }
+        self.close_pollers(member);
         self.expire_session(member);
     }
 

@@ -7,6 +7,7 @@ mod faults;
 mod journals;
 mod membership;
 mod network;
+mod shares;
 mod transactions;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -17,6 +18,7 @@ use resurge_core::engine::{Call, CallId, Engine, Notice, Ownership, PartitionId,
 use resurge_core::plan::Plan;
 use resurge_core::progress::ProgressMap;
 use resurge_core::record::Payload;
+use resurge_core::share::POLLERS;
 use resurge_core::time::Time;
 use resurge_core::verdict::Outcome;
 
@@ -98,6 +100,8 @@ pub struct World<H> {
     troubles: Troubles,
     /// Whether the group may have a new step for someone.
     group_has_changed: bool,
+    /// Whether the share group may have records for a poller.
+    may_have_batches: bool,
 }
 
 enum Scheduled {
@@ -112,6 +116,7 @@ enum Scheduled {
     Wake(MemberId),
     /// The transaction of this number times out, if it is still open.
     TimeOut(u64),
+    ExpireLocks,
 }
 
 /// A record, and the ownership under which a call or a write for it began.
@@ -123,8 +128,8 @@ struct Origin {
 
 struct Running {
     origin: Origin,
-    /// The offsets of a batch's other records.
-    rest: Vec<i64>,
+    /// A batch's other records.
+    rest: Vec<Position>,
     /// The place of its end on the agenda, if that is known.
     end: Option<(Time, u64)>,
 }
@@ -139,6 +144,7 @@ struct Member {
     wake_at: Time,
     fetcher: Fetcher,
     journals: JournalClients,
+    pollers: [shares::Poller; POLLERS],
     transactional: transactions::Client,
     /// The first is with the engine.
     rebalances: VecDeque<Rebalance>,
@@ -176,6 +182,7 @@ impl<H: Handlers> World<H> {
             members: Vec::new(),
             troubles: Troubles::default(),
             group_has_changed: false,
+            may_have_batches: false,
         }
     }
 
@@ -204,6 +211,7 @@ impl<H: Handlers> World<H> {
             wake_at: self.now,
             fetcher: Fetcher::default(),
             journals: JournalClients::default(),
+            pollers: Default::default(),
             transactional: transactions::Client::default(),
             rebalances: VecDeque::new(),
             calls: BTreeMap::new(),
@@ -220,7 +228,10 @@ impl<H: Handlers> World<H> {
         });
         let member = self.members.len() - 1;
         self.note(|| format!("m{member} starts, with its clock {skew:?} ahead"));
-        self.travel(Scheduled::Join(member));
+        self.prepare_share_group(member);
+        if self.members[member].plan.owned_topic(0).is_some() {
+            self.travel(Scheduled::Join(member));
+        }
         member
     }
 
@@ -234,6 +245,7 @@ impl<H: Handlers> World<H> {
         let offset = self.broker.log(partition).append(self.now.millis() as i64, payload.clone());
         let position = Position { partition, offset };
         self.record(Event::Produced(position, payload));
+        self.may_have_batches = true;
         self.wake_all();
         position
     }
@@ -254,10 +266,17 @@ impl<H: Handlers> World<H> {
 
     /// Whether every partition is committed at its end.
     pub fn has_no_lag(&self) -> bool {
+        if self.is_share() {
+            return self.has_no_share_lag();
+        }
         self.broker
             .logs
             .iter()
             .all(|(id, log)| self.broker.group.commits.get(id).is_some_and(|commit| commit.offset == log.end()))
+    }
+
+    fn is_share(&self) -> bool {
+        self.members.first().is_some_and(|member| member.plan.settings.is_share())
     }
 
     /// Whether no commit speaks of a parked record.
@@ -298,6 +317,9 @@ impl<H: Handlers> World<H> {
             if std::mem::take(&mut self.group_has_changed) {
                 self.hand_out_steps();
             }
+            if std::mem::take(&mut self.may_have_batches) && self.is_share() {
+                self.hand_out_batches();
+            }
         }
         self.now = self.now.max(end);
     }
@@ -317,7 +339,8 @@ impl<H: Handlers> World<H> {
                 self.wake_all();
             }
             Scheduled::TimeOut(_) => {}
-            Scheduled::Wake(member) => self.members[member].wake_at = self.now,
+            Scheduled::ExpireLocks => self.expire_locks(),
+            Scheduled::Wake(member) => (self.members[member].wake_at, self.may_have_batches) = (self.now, true),
         }
     }
 

@@ -11,6 +11,7 @@ use resurge_core::record::{Headers, Payload};
 use resurge_core::verdict::Reason;
 
 use super::driver::Message;
+use super::shares::Order;
 use super::transactions::{Item, Leg};
 use super::{Handlers, Origin, Scheduled, World};
 use crate::broker::Epoch;
@@ -31,6 +32,7 @@ pub(super) enum Request {
     /// A member asks for these partitions' commits again.
     Survey(Vec<PartitionId>),
     Transactional(Leg),
+    Order(usize, Order),
 }
 
 /// What befalls one request.
@@ -101,6 +103,7 @@ impl<H: Handlers> World<H> {
             Request::AppendArrives(id, append, fate) => self.store_append(member, id, &append, fate),
             Request::Survey(ids) => self.send_survey(member, ids),
             Request::Transactional(leg) => self.serve_leg(member, leg),
+            Request::Order(poller, order) => self.obey(member, poller, order),
             Request::TrimArrives(id, before) => self.trim(id, before),
             Request::WriteArrives(id, write, origin, fate) => self.store_write(member, id, &write, origin, fate),
         }
@@ -140,6 +143,9 @@ impl<H: Handlers> World<H> {
 
     fn store_write(&mut self, member: MemberId, id: WriteId, write: &Write, origin: Origin, fate: Fate) {
         let is_missing = write.kind == WriteKind::DeadLetter && self.troubles.dead_letter_topic_is_missing;
+        if is_missing && self.is_share() {
+            self.record(Event::Fault(self.now + DELAY_MAX));
+        }
         if !is_missing && fate != Fate::Failed {
             self.handlers.stored(self.now, write);
             self.record_write(member, write, origin, fate);

@@ -8,6 +8,7 @@ use std::time::Duration;
 use resurge_core::engine::{Assignment, PartitionId};
 use resurge_core::plan::Plan;
 use resurge_core::settings::Start;
+use resurge_core::share::ShareFacts;
 use resurge_core::topics::TopicFacts;
 use resurge_kafka::{Error, ErrorKind, Lookup};
 use tokio::sync::mpsc::UnboundedSender;
@@ -24,14 +25,14 @@ const UNKNOWN_TOPIC_TRIES: usize = 10;
 pub(super) struct Surveyor {
     lookup: Lookup,
     plan: Arc<Plan>,
-    /// The latest facts of each source topic.
-    sources: Arc<Mutex<Vec<TopicFacts>>>,
+    /// By source, the latest facts of the topic whose partitions are owned.
+    owned: Arc<Mutex<Vec<TopicFacts>>>,
     events: UnboundedSender<Event>,
 }
 
 impl Surveyor {
-    pub fn new(lookup: Lookup, plan: Arc<Plan>, sources: Vec<TopicFacts>, events: UnboundedSender<Event>) -> Self {
-        let surveyor = Self { lookup, plan, sources: Arc::new(Mutex::new(sources)), events };
+    pub fn new(lookup: Lookup, plan: Arc<Plan>, owned: Vec<TopicFacts>, events: UnboundedSender<Event>) -> Self {
+        let surveyor = Self { lookup, plan, owned: Arc::new(Mutex::new(owned)), events };
         let watcher = surveyor.clone();
         thread::spawn(move || watcher.watch_topics());
         surveyor
@@ -39,12 +40,28 @@ impl Surveyor {
 
     fn watch_topics(&self) {
         while !self.events.is_closed() {
-            for (topic, plan) in self.plan.topics.iter().enumerate() {
-                if let Ok(facts) = self.lookup.describe(&plan.name) {
+            for topic in 0..self.plan.topics.len() {
+                if let Some(Ok(facts)) = self.plan.owned_topic(topic).map(|name| self.lookup.describe(name)) {
                     self.events.send(Event::Described(topic, facts)).ok();
                 }
             }
+            if self.plan.settings.is_share() {
+                self.describe_share_group();
+            }
             thread::sleep(DESCRIBE_INTERVAL);
+        }
+    }
+
+    fn describe_share_group(&self) {
+        for (topic, plan) in self.plan.topics.iter().enumerate() {
+            if let Ok(facts) = self.lookup.describe(&plan.name) {
+                self.events.send(Event::SourceDescribed(topic, facts.id)).ok();
+            }
+        }
+        if let Some(facts) =
+            self.lookup.group_config(&self.plan.settings.group).ok().as_ref().and_then(ShareFacts::read)
+        {
+            self.events.send(Event::ShareDescribed(facts)).ok();
         }
     }
 
@@ -68,11 +85,11 @@ impl Surveyor {
     }
 
     fn assignment(&self, topic: usize, ids: &[PartitionId], may_be_gone: bool) -> Result<Assignment, Error> {
-        let described = self.lookup.describe(&self.plan.topics[topic].name);
-        let mut sources = self.sources.lock().unwrap_or_else(PoisonError::into_inner);
+        let described = self.lookup.describe(self.plan.owned_topic(topic).expect("a partition of it is assigned"));
+        let mut owned = self.owned.lock().unwrap_or_else(PoisonError::into_inner);
         let is_gone = match described {
             Ok(facts) => {
-                sources[topic] = facts;
+                owned[topic] = facts;
                 false
             }
             Err(error) if error.kind == ErrorKind::UnknownTopic && may_be_gone => true,
@@ -80,9 +97,9 @@ impl Surveyor {
         };
         let partitions: Vec<_> = ids.iter().map(|id| id.partition).collect();
         let partition_count =
-            partitions.iter().map(|&number| number as usize + 1).fold(sources[topic].partitions, usize::max);
+            partitions.iter().map(|&number| number as usize + 1).fold(owned[topic].partitions, usize::max);
         let mut assignment =
-            Assignment { topic, topic_id: sources[topic].id, partition_count, partitions, ..Assignment::default() };
+            Assignment { topic, topic_id: owned[topic].id, partition_count, partitions, ..Assignment::default() };
         if is_gone {
             return Ok(assignment);
         }

@@ -18,6 +18,7 @@ use tokio::time::{Instant, Sleep};
 use super::assignment::Surveyor;
 use super::journals::Journals;
 use super::keeper::Keeper;
+use super::pollers::{self, Pollers};
 use super::startup::Started;
 use super::transactions::Transactions;
 use super::workers::Workers;
@@ -35,6 +36,8 @@ pub(super) struct Driver {
     bell: Arc<Bell>,
     events: UnboundedReceiver<Event>,
     consumer: Consumer,
+    /// There are none in a consumer group.
+    pollers: Pollers,
     fetcher: Fetcher,
     may_have_records: bool,
     journals: Journals,
@@ -79,20 +82,28 @@ impl Clock {
 impl Driver {
     pub fn new(setup: Setup, started: Started, bell: Arc<Bell>) -> Result<Self, Error> {
         let Setup { config, plan, handlers, policy, hooks, handle, events } = setup;
-        let Started { kafka, mut consumer, sources, batch_bytes } = started;
+        let Started { kafka, mut consumer, sources, owned, share, batch_bytes } = started;
         let refused = |error| config.explain_properties(&plan, error);
         let first = if plan.topics[0].journal.is_some() { Purpose::Journals } else { Purpose::DeadLetters };
         let transactions = Transactions::spawn(&plan, consumer.lookup(), handle.events.clone());
         let mut writer = Writer::new(kafka.clone(), batch_bytes, bell.for_confirmations(), transactions);
         writer.check_properties(first).map_err(refused)?;
         let journals = Journals::new(kafka.clone(), &plan, bell.for_entries()).map_err(refused)?;
+        let pollers =
+            share.map_or(Ok(Pollers::default()), |_| Pollers::spawn(&kafka, &plan, &handle.events)).map_err(refused)?;
         let keeper = Keeper::spawn(kafka, plan.clone(), consumer.lookup(), sources.clone());
-        let surveyor = Surveyor::new(consumer.lookup(), plan.clone(), sources, handle.events.clone());
+        let surveyor = Surveyor::new(consumer.lookup(), plan.clone(), owned, handle.events.clone());
         consumer.join(move |event| drop(handle.events.send(Event::Group(event))))?;
         tracing::info!(group = %plan.settings.group, topics = %plan.settings.topics.join(","), "joining the group");
         let clock = Clock::new();
+        let mut engine = Engine::new(plan.clone(), clock.now(), fastrand::u64(..));
+        if let Some(facts) = share {
+            sources.iter().enumerate().for_each(|(topic, source)| engine.handle_source_described(topic, source.id));
+            engine.handle_share_described(facts);
+        }
         Ok(Self {
-            engine: Engine::new(plan.clone(), clock.now(), fastrand::u64(..)),
+            engine,
+            pollers,
             workers: Workers::spawn(&plan, handlers, policy, bell.clone()),
             fetcher: consumer.fetcher(),
             may_have_records: false,
@@ -114,8 +125,8 @@ impl Driver {
     }
 
     /// Drops the rest, which cancels the calls and answers any rebalance that is under way.
-    pub fn into_consumer(self) -> Consumer {
-        self.consumer
+    pub fn into_members(self) -> (Consumer, Pollers) {
+        (self.consumer, self.pollers)
     }
 
     pub fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Error>> {
@@ -180,6 +191,7 @@ impl Driver {
             });
         }
         self.workers.flush();
+        self.pollers.flush();
         // Answered last, when whatever could start has started.
         self.askers.drain(..).for_each(|asker| drop(asker.send(self.engine.status())));
         Ok(None)
@@ -197,6 +209,12 @@ impl Driver {
             Event::Group(GroupEvent::Fatal(error)) => return Err(error.into()),
             Event::Assignments(assignments) => self.engine.handle_assigned(&assignments),
             Event::Described(topic, facts) => self.engine.handle_topic_described(topic, facts.id, facts.partitions),
+            Event::SourceDescribed(topic, id) => self.engine.handle_source_described(topic, id),
+            Event::ShareDescribed(facts) => self.engine.handle_share_described(facts),
+            Event::Acquired(poller, batch) => self.engine.handle_acquired(poller, batch),
+            Event::AcknowledgingFailed(count, error) => self.engine.handle_acknowledging_failed(count, error),
+            Event::PollFailed(error) => self.engine.handle_poll_failed(error),
+            Event::PollerFailed(error) => return Err(pollers::explain(error, &self.plan.settings.group)),
             Event::StepEnded(result) => {
                 // The writes that failed before the step did are part of why.
                 self.writer.report(&mut self.engine);
@@ -216,7 +234,8 @@ impl Driver {
     fn begin_rebalance(&mut self) {
         let Some(Rebalance { kind, partitions, .. }) = self.rebalances.front() else { return };
         if !partitions.is_empty() {
-            let name = |id: &PartitionId| format!("{}/{}", self.plan.topics[id.topic].name, id.partition);
+            let name =
+                |id: &PartitionId| format!("{}/{}", self.plan.owned_topic(id.topic).map_or("", |it| it), id.partition);
             let partitions = partitions.iter().map(name).collect::<Vec<_>>().join(",");
             match kind {
                 RebalanceKind::Assigned => tracing::info!(%partitions, "assigned"),
@@ -280,6 +299,8 @@ impl Driver {
                     }
                 }
                 Action::Transaction(step) => self.writer.take_step(step)?,
+                Action::Poll(poller, topics) => self.pollers.poll(poller, topics),
+                Action::Acknowledge(poller, acks) => self.pollers.acknowledge(poller, acks),
                 Action::Cancel(ownership) => self.workers.cancel(ownership),
                 Action::CreateTopics => self.keeper.create_topics(),
                 Action::Notice(notice) => self.hooks.announce(&notice),

@@ -6,6 +6,8 @@ mod driver;
 mod journals;
 mod keeper;
 mod notices;
+mod pollers;
+mod share_group;
 pub(crate) mod startup;
 mod transactions;
 mod worker;
@@ -16,8 +18,9 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use resurge_core::engine::{Assignment, LEAVE_TIME, Status, TransactionError};
+use resurge_core::engine::{Acquired, Assignment, LEAVE_TIME, Status, TransactionError};
 use resurge_core::plan::Plan;
+use resurge_core::share::ShareFacts;
 use resurge_core::topics::TopicFacts;
 use resurge_kafka::GroupEvent;
 use tokio::sync::{mpsc, oneshot};
@@ -33,6 +36,12 @@ pub(crate) enum Event {
     Group(GroupEvent),
     Assignments(Vec<Assignment>),
     Described(usize, TopicFacts),
+    SourceDescribed(usize, u128),
+    ShareDescribed(ShareFacts),
+    Acquired(usize, Vec<Acquired>),
+    AcknowledgingFailed(usize, String),
+    PollFailed(String),
+    PollerFailed(resurge_kafka::Error),
     StepEnded(Result<(), TransactionError>),
     Status(oneshot::Sender<Status>),
     Stop,
@@ -85,8 +94,9 @@ async fn start_and_drive(mut setup: Setup) -> Result<(), Error> {
     is_running.store(true, Ordering::Release);
     let result = std::future::poll_fn(|context| driver.poll(context)).await;
     is_running.store(false, Ordering::Release);
-    let consumer = driver.into_consumer();
-    on_own_thread(move || consumer.close(LEAVE_TIME.mul_f64(0.8))).await;
+    let (consumer, pollers) = driver.into_members();
+    let (wait_for_pollers, limit) = (pollers.close(), LEAVE_TIME.mul_f64(0.8));
+    tokio::join!(on_own_thread(move || consumer.close(limit)), on_own_thread(move || wait_for_pollers(limit)));
     result
 }
 

@@ -137,6 +137,19 @@ fn log(notice: &Notice) {
         Notice::MapTruncated(source, offset) => {
             warn!(partition = %source, "the progress map is full, so a take-over now would replay from offset {offset}");
         }
+        Notice::Redelivered(source, records, delivery_count) => {
+            warn!(partition = %source, records, delivery_count, "delivered again, so they are parked before any call");
+        }
+        Notice::LastDelivery(source, offset) => {
+            error!(position = %format_args!("{source}@{offset}"), "the broker archives it while its write fails; it is lost if this process ends before that succeeds");
+        }
+        Notice::Unreadable(source, offset, error) => {
+            error!(position = %format_args!("{source}@{offset}"), %error, "it can't be read, and is released; the broker archives it at the delivery limit");
+        }
+        Notice::PollFailed(error) => error!(%error, "polling the share group fails; trying again"),
+        Notice::AcknowledgingFailed(records, error) => {
+            warn!(records, %error, "acknowledgements failed, so their records will be delivered again");
+        }
         Notice::Uncommitted(source) => {
             warn!(partition = %source, "gave the partition up with progress uncommitted; some records may run again");
         }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use resurge_core::engine::PartitionId;
 use resurge_core::plan::Plan;
 use resurge_core::progress::ProgressMap;
+use resurge_core::share::ShareFacts;
 use resurge_core::time::Time;
 use resurge_core::topics::{self, Flaw, Needed, Role, TopicFacts};
 use resurge_kafka::{self as kafka, Admin, ErrorKind, Lookup, Wake};
@@ -24,6 +25,9 @@ pub(super) struct Started {
     pub kafka: kafka::Config,
     pub consumer: kafka::Consumer,
     pub sources: Vec<TopicFacts>,
+    /// By source, the topic whose partitions the consumer group owns.
+    pub owned: Vec<TopicFacts>,
+    pub share: Option<ShareFacts>,
     /// A batch above a topic's limit fails whole, though each of its records would fit.
     pub batch_bytes: u64,
 }
@@ -39,7 +43,9 @@ struct Connected {
 fn connect(config: &Config, plan: &Plan, wake: Wake, limit: Duration) -> Result<Connected, Error> {
     let refused = |error| config.explain_properties(plan, error);
     let kafka = kafka::Config::new(&plan.settings).map_err(refused)?;
-    let consumer = kafka::Consumer::new(&kafka, &plan.settings.topics, wake).map_err(refused)?;
+    let owned =
+        Vec::from_iter((0..plan.topics.len()).map(|topic| plan.owned_topic(topic).cloned().unwrap_or_default()));
+    let consumer = kafka::Consumer::new(&kafka, &owned, wake).map_err(refused)?;
     let lookup = consumer.lookup();
     lookup.connect(&plan.topics[0].name, limit).map_err(|error| unreachable(&plan.settings.brokers, &error))?;
 
@@ -63,9 +69,12 @@ pub(crate) fn describe_sources(config: &Config, plan: &Plan) -> Result<Vec<Topic
 pub(super) fn start(config: &Config, plan: &Plan, wake: Wake) -> Result<Started, Error> {
     let Connected { kafka, consumer, admin, sources } = connect(config, plan, wake, CONNECT_LIMIT)?;
     let lookup = consumer.lookup();
-    check_commits(&lookup, plan, &sources)?;
+    let share = match plan.settings.is_share() {
+        true => Some(super::share_group::prepare(config, plan, &lookup)?),
+        false => check_commits(&lookup, plan, &sources).map(|()| None)?,
+    };
 
-    let mut batch_bytes = BATCH_BYTES_MAX;
+    let (mut batch_bytes, mut owned) = (BATCH_BYTES_MAX, sources.clone());
     for needed in &topics::needed(plan, &sources) {
         let facts = provide(&lookup, &admin, needed, plan.settings.create_topics)?;
         batch_bytes = batch_bytes.min(facts.message_bytes().map_or(u64::MAX, |limit| limit / 2).max(1));
@@ -74,8 +83,11 @@ pub(super) fn start(config: &Config, plan: &Plan, wake: Wake) -> Result<Started,
             Some(Flaw::Doubtful(message)) => tracing::warn!("{message}"),
             None => {}
         }
+        if let Some(topic) = (0..owned.len()).find(|&topic| plan.owned_topic(topic) == Some(&needed.name)) {
+            owned[topic] = facts;
+        }
     }
-    Ok(Started { kafka, consumer, sources, batch_bytes })
+    Ok(Started { kafka, consumer, sources, owned, share, batch_bytes })
 }
 
 /// What can't be read now is checked at each take-over.

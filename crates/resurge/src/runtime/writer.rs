@@ -111,7 +111,7 @@ impl Writer {
             producer.poll(|token, result| match (token & APPEND, result.map_err(write_error)) {
                 (0, result) => engine.handle_write_ended(WriteId(token), result),
                 (_, Err(error)) => engine.handle_append_failed(AppendId((token ^ APPEND) as u64), error),
-                (_, Ok(())) => {}
+                (_, Ok(())) => engine.handle_append_stored(AppendId((token ^ APPEND) as u64)),
             });
         }
     }

@@ -15,6 +15,7 @@ const PARTITION: HeaderName = HeaderName::from_static("resurge-partition");
 const OFFSET: HeaderName = HeaderName::from_static("resurge-offset");
 const TIMESTAMP: HeaderName = HeaderName::from_static("resurge-timestamp");
 const ATTEMPT: HeaderName = HeaderName::from_static("resurge-attempt");
+const DELIVERY_COUNT: HeaderName = HeaderName::from_static("resurge-delivery-count");
 const KEY: HeaderName = HeaderName::from_static("resurge-key");
 const HEADER: HeaderName = HeaderName::from_static("resurge-header");
 const TOMBSTONE: HeaderName = HeaderName::from_static("resurge-tombstone");
@@ -119,6 +120,7 @@ impl Template {
         headers.append(OFFSET, record.offset().into());
         headers.append(TIMESTAMP, record.timestamp().into());
         headers.append(ATTEMPT, record.attempt().into());
+        headers.extend(record.delivery_count().map(|count| (DELIVERY_COUNT, count.into())));
         headers.append(IDEMPOTENCY_KEY, safe(record.idempotency_key().into()));
         if record.bytes().is_none() {
             headers.append(TOMBSTONE, HeaderValue::from_static("true"));

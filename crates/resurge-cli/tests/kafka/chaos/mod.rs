@@ -149,7 +149,7 @@ fn run(brokers: &OwnCluster, (guarantee, protocol): (Guarantee, &str), duration:
         }
     }
     producer.stop();
-    topic.wait_until_nothing_waits();
+    chaos.wait_until_nothing_waits();
     chaos.living.clone().into_iter().for_each(|member| chaos.stop_member(member));
 
     let config = format!("brokers = 'b'\ngroup = '{0}'\ntopics = ['{0}']\n{1}", topic.name, chaos.settings);
@@ -206,6 +206,16 @@ impl Chaos<'_> {
         self.members[member].stop();
         self.record(Event::Stopped(member, start.elapsed()));
         self.living.retain(|&other| other != member);
+    }
+
+    /// If the group doesn't settle, its members' statuses say why.
+    fn wait_until_nothing_waits(&self) {
+        let topic = self.topic;
+        let has_settled = || topic.committed() == topic.ends(&topic.name) && topic.parked() == 0;
+        if !testbed::process::wait_until(PATIENCE, has_settled) {
+            let statuses = self.living.iter().map(|&member| format!("\n{}", self.members[member].status()));
+            panic!("{:?} of {:?}:{}", topic.committed(), topic.ends(&topic.name), String::from_iter(statuses));
+        }
     }
 
     /// Lets a second pass, and reads every member's status and memory.

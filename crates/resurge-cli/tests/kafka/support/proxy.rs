@@ -11,6 +11,7 @@ use super::*;
 pub mod api {
     pub const PRODUCE: i16 = 0;
     pub const OFFSET_COMMIT: i16 = 8;
+    pub const FIND_COORDINATOR: i16 = 10;
     pub const ADD_PARTITIONS_TO_TXN: i16 = 24;
     pub const ADD_OFFSETS_TO_TXN: i16 = 25;
     pub const END_TXN: i16 = 26;

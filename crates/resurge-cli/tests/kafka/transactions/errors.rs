@@ -43,13 +43,27 @@ fn one_process_recovers_from_each_error_and_logs_and_counts_it() {
         );
         produce();
     };
-    let cases: [(&str, &str, &dyn Fn()); 6] = [
+    // librdkafka would wait for ever, once it has given up looking for the group's coordinator.
+    let lose_the_group = || {
+        let (gate, mut is_cut) = (Gate::default(), false);
+        let (held, before) = (gate.clone(), member.errors("network"));
+        proxy.follow(move |key| match key {
+            api::TXN_OFFSET_COMMIT if !std::mem::replace(&mut is_cut, true) => Fate::Cut,
+            api::FIND_COORDINATOR if is_cut => Fate::Held(held.clone()),
+            _ => Fate::Passes,
+        });
+        produce();
+        testbed::process::wait_until(millis(8000), || member.errors("network") > before);
+        gate.open();
+    };
+    let cases: [(&str, &str, &dyn Fn()); 7] = [
         ("expired-id", "the transactional id has expired", &expire),
         ("commit-timeout", "its outcome unknown", &|| meet(api::END_TXN, Fate::AnswerLost)),
         ("fenced", "the producer was fenced", &|| fence_before(api::ADD_OFFSETS_TO_TXN)),
         ("invalid-epoch", "epoch is no longer valid", &|| fence_before(api::PRODUCE)),
         ("abortable", "a transaction is aborted", &|| meet(api::PRODUCE, Fate::AnswerLost)),
         ("network", "can't be reached", &cut_off),
+        ("network", "the group hasn't answered", &lose_the_group),
     ];
     for (kind, logged, provoke) in cases {
         // On a slow machine, another error may come first.
@@ -58,9 +72,9 @@ fn one_process_recovers_from_each_error_and_logs_and_counts_it() {
             topic.wait_for_lag_0();
             provoke();
             topic.wait_for_lag_0();
-            member.errors(kind) > 0
+            member.errors(kind) > 0 && member.log().contains(logged)
         });
-        assert!(is_provoked && member.log().contains(logged), "{kind}");
+        assert!(is_provoked, "{kind}");
         assert!(!member.get("/metrics").contains(&format!("resurge_transaction_errors_total{{kind=\"{kind}\"}} 0")));
     }
     let records = topic.ends(&topic.name).iter().sum::<i64>() as usize;

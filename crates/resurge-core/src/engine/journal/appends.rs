@@ -11,7 +11,7 @@ use super::index::{NOWHERE, Slot, Stored, Turn};
 use crate::engine::memory::Memory;
 use crate::engine::partition::Partition;
 use crate::engine::{Action, Append, AppendId, Engine, Notice, Ownership, Timer, WriteError, WriteErrorKind};
-use crate::journal::{Entry, Errors, Parked, Positions, Stamp};
+use crate::journal::{Entry, Parked, Positions, Stamp};
 use crate::record::Payload;
 use crate::time::Time;
 
@@ -174,19 +174,13 @@ impl Partition {
             }
         };
         let entry = &self.ledger[slot.entry];
-        let failures = entry.trouble.as_ref().and_then(|trouble| trouble.failures.as_ref());
         let parked = Parked {
             replaces: Some(slot.position).filter(|&position| position != NOWHERE),
             source: entry.former_source.as_ref().unwrap_or(&self.source).identity,
             offset: entry.record.offset,
             timestamp: entry.record.timestamp,
             failed: entry.trouble.as_ref().map(|trouble| (trouble.history, trouble.standing)),
-            errors: failures.map(|(first, latest)| Errors {
-                first: &first.error,
-                latest: &latest.error,
-                is_private: latest.message_is_private,
-                message: &latest.message,
-            }),
+            errors: entry.trouble.as_ref().and_then(|trouble| trouble.errors()),
         };
         (entry.record.payload.clone(), Entry::Parked(stamp, parked).encode(now))
     }
@@ -291,8 +285,19 @@ impl Engine {
         true
     }
 
-    /// An append has failed. A success needs no report, since an entry counts only once it is read back.
+    /// An append is stored. That settles a request, while an owner's entry counts only once it is read back.
+    #[inline]
+    pub fn handle_append_stored(&mut self, id: AppendId) {
+        if self.is_request(id) {
+            self.confirm_request(id);
+        }
+    }
+
+    /// An append has failed.
     pub fn handle_append_failed(&mut self, id: AppendId, error: WriteError) {
+        if self.is_request(id) {
+            return self.fail_request(id, error);
+        }
         let Some(partition) = self.partitions.iter_mut().find(|it| it.journal.outbox.ids.contains(&id.0)) else {
             return;
         };

@@ -84,8 +84,9 @@ impl Engine {
     }
 
     pub(super) fn send_claim(&mut self, ownership: Ownership) {
-        let (Partition { journal, id, source, .. }, nonce) = (self.partitions.expect(ownership), self.rng.u64(..));
-        let entry = Entry::Claim { nonce, topic: &source.topic, group: &self.plan.settings.group }.encode(self.now);
+        let (Partition { journal, id, .. }, nonce) = (self.partitions.expect(ownership), self.rng.u64(..));
+        let entry = Entry::Claim { nonce, topic: &self.plan.topics[id.topic].name, group: &self.consumer_group }
+            .encode(self.now);
         let append = Append { id: AppendId(self.append_count), payload: Payload::default(), entry };
         (journal.outbox.ids, journal.outbox.sent_at) = (self.append_count..self.append_count + 1, self.now);
         (journal.claim, journal.should_claim, journal.tail.heard_at) = (Claim::Sent(nonce), false, self.now);
@@ -190,16 +191,19 @@ impl Engine {
         let journal = &mut partition.journal;
         (journal.tail.next, journal.tail.heard_at) = (Some(record.offset + 1), self.now);
         let is_first = !journal.tail.reader.has_begun();
-        let read =
-            match journal.tail.reader.read(record, (&partition.source.topic, &self.plan.settings.group), self.now) {
-                Ok(read) => read,
-                Err(refusal) => {
-                    let topic = journal.plan.as_ref().map_or("", |plan| &plan.topic);
-                    let message = format!("the retry topic {topic} {refusal}");
-                    partition.leaving = Some(Leaving::Lost);
-                    return self.stop(StopCause::Journal(message));
-                }
-            };
+        let read = match journal.tail.reader.read(
+            record,
+            (&self.plan.topics[partition.id.topic].name, &self.consumer_group),
+            self.now,
+        ) {
+            Ok(read) => read,
+            Err(refusal) => {
+                let topic = journal.plan.as_ref().map_or("", |plan| &plan.topic);
+                let message = format!("the retry topic {topic} {refusal}");
+                partition.leaving = Some(Leaving::Lost);
+                return self.stop(StopCause::Journal(message));
+            }
+        };
         let is_own = matches!(read, Read::Claim(nonce) if journal.claim == Claim::Sent(nonce));
         if let Some(restore) = journal.restore.as_mut().filter(|_| is_first) {
             restore.is_beheaded = is_own || !matches!(read, Read::Claim(_));

@@ -41,6 +41,7 @@ impl Partition {
             .ledger
             .holes()
             .filter(|(_, entry)| matches!(entry.phase, Phase::Waiting | Phase::Held) && entry.due() > after);
+        let waits = waits.filter(|(_, entry)| !self.is_stand_in(entry.record.offset));
         waits.map(|(index, _)| index).collect::<Vec<_>>().into_iter().for_each(|index| self.park_lane(index));
     }
 

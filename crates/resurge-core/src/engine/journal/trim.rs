@@ -87,9 +87,10 @@ impl Generations {
         }
     }
 
-    /// Forgets the oldest generations that have no live entry, and gives the claim to trim up to.
-    fn drop_dead(&mut self) -> Option<i64> {
-        let dead = self.all.iter().take(self.all.len() - 1).take_while(|generation| generation.live == 0).count();
+    /// Forgets the oldest generations that have no live entry, and gives the claim to trim up to: `limit` at most.
+    fn drop_dead(&mut self, limit: i64) -> Option<i64> {
+        let pairs = self.all.iter().zip(self.all.iter().skip(1));
+        let dead = pairs.take_while(|(generation, next)| generation.live == 0 && next.claim <= limit).count();
         if dead < IDLE_CLAIMS_MAX && self.all.iter().take(dead).all(|generation| generation.entries == 0) {
             return None;
         }
@@ -104,7 +105,9 @@ impl Engine {
         let journal = &mut partition.journal;
         let (Claim::Held(claim), None) = (journal.claim, partition.leaving) else { return };
         let generations = &mut journal.generations;
-        self.actions.extend(generations.drop_dead().map(|position| Action::Trim(partition.id, position)));
+        // Requests are live until a commit has passed them.
+        let limit = if self.shares.is_some() { partition.committed.unwrap_or(0) } else { i64::MAX };
+        self.actions.extend(generations.drop_dead(limit).map(|position| Action::Trim(partition.id, position)));
         if generations.look_at == Time::default() {
             generations.look_at = self.now + self.plan.trim_interval;
         }

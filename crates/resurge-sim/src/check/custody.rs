@@ -1,0 +1,94 @@
+//! Where a share group's records are once the broker has let go of them: in requests, or parked by those.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use resurge_core::engine::{Ack, PartitionId};
+use resurge_core::journal::Entry;
+use resurge_core::plan::Plan;
+use resurge_core::progress::{ProgressMap, Standing};
+use resurge_core::time::Time;
+
+use super::facts::{covers, decode};
+use super::journal::Journal;
+use crate::history::{Event, Position};
+
+#[derive(Default)]
+pub(super) struct Custody {
+    /// The records that the broker will deliver no more.
+    pub let_go: BTreeSet<Position>,
+    /// When each record was first acquired, and its latest delivery count.
+    pub deliveries: BTreeMap<Position, (Time, u16)>,
+    /// A fault may have left a second copy of any record that was acquired by then.
+    pub disturbed_until: Time,
+    inboxes: BTreeMap<PartitionId, Inbox>,
+}
+
+#[derive(Default)]
+struct Inbox {
+    /// The record of each request, by position.
+    requests: BTreeMap<i64, Position>,
+    /// Those that are neither trimmed nor withdrawn, each with its nonce if it is a stand-in.
+    readable: BTreeMap<i64, Option<u64>>,
+    commit: ProgressMap,
+    journal: Journal,
+}
+
+impl Custody {
+    /// Whether an event is about a retry topic's partition, which no other fact is.
+    pub fn is_about_inbox(event: &Event) -> bool {
+        matches!(event, Event::Committed(..) | Event::Appended(..) | Event::Trimmed(..) | Event::LateCommit(_))
+    }
+
+    pub fn apply(&mut self, plan: &Plan, now: Time, event: &Event) {
+        match *event {
+            Event::Acquired(_, position, count) => self.deliveries.entry(position).or_insert((now, count)).1 = count,
+            Event::Acknowledged(position, Ack::Accept | Ack::Reject) => _ = self.let_go.insert(position),
+            Event::Fault(until) => self.disturbed_until = self.disturbed_until.max(until),
+            Event::Disrupted(_) | Event::FellOut(_) => self.disturbed_until = self.disturbed_until.max(now),
+            Event::Committed(id, ref commit) => self.inboxes.entry(id).or_default().commit = decode(commit),
+            Event::Trimmed(id, before) => {
+                let inbox = self.inboxes.entry(id).or_default();
+                inbox.readable.retain(|&position, _| position >= before);
+                inbox.journal.trim(before);
+            }
+            Event::Appended(id, ref record) => {
+                let inbox = self.inboxes.entry(id).or_default();
+                inbox.journal.append(record, (&plan.topics[id.topic].name, &plan.settings.consumer_group()));
+                let withdrawn = match Entry::decode(&record.payload, Time::MAX) {
+                    Ok(Entry::Withdrawal(nonce)) => Some(nonce),
+                    Ok(Entry::Request(request)) => {
+                        inbox.requests.insert(record.offset, Position::of_request(id, &request));
+                        inbox.readable.insert(record.offset, request.stand_in);
+                        request.withdraws
+                    }
+                    _ => None,
+                };
+                inbox.readable.retain(|_, nonce| withdrawn.is_none() || *nonce != withdrawn);
+            }
+            _ => {}
+        }
+    }
+
+    pub fn is_disturbed(&self, position: Position) -> bool {
+        self.deliveries.get(&position).is_none_or(|&(first, _)| first <= self.disturbed_until)
+    }
+
+    /// The records that a new owner of the retry topics would call.
+    pub fn kept(&self) -> BTreeSet<Position> {
+        let kept = |inbox: &Inbox| {
+            let requested = inbox.readable.keys().filter(|&&position| !covers(&inbox.commit, position));
+            Vec::from_iter(requested.chain(inbox.journal.parked.keys()).map(|position| inbox.requests[position]))
+        };
+        self.inboxes.values().flat_map(kept).collect()
+    }
+
+    /// The records that a new owner of this partition finds named.
+    pub fn named(&self, id: PartitionId) -> Vec<Position> {
+        let Some(Inbox { requests, commit, journal, .. }) = self.inboxes.get(&id) else { return Vec::new() };
+        let holes = commit.holes.iter().map(|hole| (hole.offset, hole.failed));
+        let all = holes.chain(journal.parked.iter().map(|(&position, &failed)| (position, failed)));
+        all.filter(|(_, failed)| matches!(failed, Some((_, Standing::Named { .. }))))
+            .map(|(position, _)| requests[&position])
+            .collect()
+    }
+}
