@@ -16,7 +16,12 @@ import java.util.concurrent.ScheduledExecutorService;
 import java.util.concurrent.TimeUnit;
 import java.util.concurrent.atomic.AtomicLong;
 import java.util.function.Consumer;
+import org.apache.kafka.clients.admin.Admin;
+import org.apache.kafka.clients.admin.AlterConfigOp;
+import org.apache.kafka.clients.admin.AlterConfigOp.OpType;
+import org.apache.kafka.clients.admin.ConfigEntry;
 import org.apache.kafka.clients.consumer.ConsumerRecord;
+import org.apache.kafka.common.config.ConfigResource;
 import org.apache.kafka.common.serialization.ByteArrayDeserializer;
 import org.apache.kafka.common.serialization.ByteArraySerializer;
 import org.springframework.context.annotation.AnnotationConfigApplicationContext;
@@ -28,6 +33,7 @@ import org.springframework.kafka.config.ConcurrentKafkaListenerContainerFactory;
 import org.springframework.kafka.config.KafkaListenerEndpointRegistry;
 import org.springframework.kafka.core.DefaultKafkaConsumerFactory;
 import org.springframework.kafka.core.DefaultKafkaProducerFactory;
+import org.springframework.kafka.core.DefaultShareConsumerFactory;
 import org.springframework.kafka.core.KafkaAdmin;
 import org.springframework.kafka.core.KafkaTemplate;
 import org.springframework.kafka.listener.BackOffHandler;
@@ -37,6 +43,7 @@ import org.springframework.kafka.listener.ContainerProperties;
 import org.springframework.kafka.listener.DeadLetterPublishingRecoverer;
 import org.springframework.kafka.listener.DefaultErrorHandler;
 import org.springframework.kafka.listener.MessageListener;
+import org.springframework.kafka.listener.ShareKafkaMessageListenerContainer;
 import org.springframework.kafka.retrytopic.DeadLetterPublishingRecovererFactory;
 import org.springframework.kafka.retrytopic.RetryTopicConfiguration;
 import org.springframework.kafka.retrytopic.RetryTopicConfigurationBuilder;
@@ -101,6 +108,9 @@ public final class SpringPeer {
 
     private static Meter run(Job job, int consumers) throws InterruptedException {
         Meter meter = new Meter(job.records);
+        if (job.workload.equals("share")) {
+            return runInShareGroup(job, consumers, meter);
+        }
         Map<String, Object> config = new HashMap<>();
         config.put("bootstrap.servers", job.brokers);
         config.put("auto.offset.reset", "earliest");
@@ -160,6 +170,43 @@ public final class SpringPeer {
         return meter;
     }
 
+    /** Calls wait until every consumer has joined, so that no rebalance falls into the time. */
+    private static Meter runInShareGroup(Job job, int consumers, Meter meter) throws InterruptedException {
+        String group = "spring-" + UUID.randomUUID();
+        try (Admin admin = Admin.create(Map.of("bootstrap.servers", job.brokers))) {
+            var changes = Map.of("share.auto.offset.reset", "earliest", "share.heartbeat.interval.ms", "2000").entrySet()
+                    .stream().map(it -> new AlterConfigOp(new ConfigEntry(it.getKey(), it.getValue()), OpType.SET));
+            admin.incrementalAlterConfigs(Map.of(new ConfigResource(ConfigResource.Type.GROUP, group), changes.toList()))
+                    .all().toCompletionStage().toCompletableFuture().join();
+        }
+        // Without the strict limit a consumer gets a whole producer batch, and its locks expire.
+        var factory = new DefaultShareConsumerFactory<byte[], byte[]>(Map.of("bootstrap.servers", job.brokers,
+                "share.acquire.mode", "record_limit", "max.poll.records", 50, "fetch.max.wait.ms", 100,
+                "key.deserializer", ByteArrayDeserializer.class, "value.deserializer", ByteArrayDeserializer.class));
+        CountDownLatch joined = new CountDownLatch(1);
+        ContainerProperties properties = new ContainerProperties(job.topic);
+        properties.setGroupId(group);
+        properties.setSyncShareCommits(false);
+        properties.setMicrometerEnabled(false);
+        properties.setMessageListener((MessageListener<byte[], byte[]>) record -> {
+            try {
+                joined.await();
+                Thread.sleep(job.callMillis);
+            } catch (InterruptedException interrupted) {
+                throw new IllegalStateException(interrupted);
+            }
+            meter.count();
+        });
+        var container = new ShareKafkaMessageListenerContainer<>(factory, properties);
+        container.setConcurrency(consumers);
+        container.start();
+        Thread.sleep(7000);
+        joined.countDown();
+        measure(meter);
+        container.stop();
+        return meter;
+    }
+
     /** The containers are paused until every consumer has its share, so that no rebalance falls into the time. */
     private static void measure(List<ConcurrentMessageListenerContainer<?, ?>> containers, Meter meter)
             throws InterruptedException {
@@ -169,6 +216,10 @@ public final class SpringPeer {
         }
         Thread.sleep(1500);
         containers.forEach(ConcurrentMessageListenerContainer::resume);
+        measure(meter);
+    }
+
+    private static void measure(Meter meter) throws InterruptedException {
         if (!meter.done.await(20, TimeUnit.MINUTES)) {
             throw new IllegalStateException("only " + meter.ended + " records ended");
         }

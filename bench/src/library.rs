@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use resurge::{Failure, Guarantee, Handler, OrVerdict, Output, Record, Settings, Verdict};
+use resurge::{Failure, GroupType, Guarantee, Handler, OrVerdict, Output, Record, Settings, Verdict};
 use tokio::sync::Notify;
 
 use crate::run::{Job, Mark, Run, new_group};
@@ -54,7 +54,7 @@ pub fn run(job: &Job) -> Result<Run> {
         Workload::Storm => {
             Handler::new(async |_: Record| Err::<(), _>("the record is invalid").or_verdict(Verdict::Invalid))
         }
-        Workload::Io => Handler::new(move |record: Record| async move {
+        Workload::Io | Workload::Share if !call_time.is_zero() => Handler::new(move |record: Record| async move {
             let start = (record.offset() % 1000 == 0).then(Instant::now);
             drop(record);
             tokio::time::sleep(call_time).await;
@@ -81,12 +81,22 @@ pub fn run(job: &Job) -> Result<Run> {
         .consumer(&group)
         .settings(wait_one_second)
         .guarantee(if job.workload == Workload::ExactlyOnce { Guarantee::ExactlyOnce } else { Guarantee::AtLeastOnce })
+        .settings(|settings| {
+            if job.workload == Workload::Share {
+                (settings.group_type, settings.ordering) = (GroupType::Share, resurge::Ordering::None);
+            }
+        })
         .topic_handler(&job.topic, handler)
         .on_dead_letter(|_| drop(meter.count()));
     let count_outputs = emits.then(|| crate::data::count_outputs(job)).transpose()?;
     tokio::runtime::Runtime::new()?.block_on(consumer.run_until(meter.done.notified()))?;
     ensure!(meter.ended.load(Ordering::Relaxed) == job.records, "a record was repeated");
-    crate::data::check_committed(job, &group)?;
+    match job.workload {
+        Workload::Share => {
+            ensure!(testbed::shares::is_share_drained(&job.brokers, &group)?, "a record wasn't accepted")
+        }
+        _ => crate::data::check_committed(job, &group)?,
+    }
     let outputs = count_outputs.map_or(Ok(job.records), |count| count())?;
     ensure!(outputs == job.records, "{} records gave {outputs} outputs", job.records);
     let times = meter.call_times.lock().expect("no call panics");

@@ -10,6 +10,7 @@ mod parked;
 mod report;
 mod run;
 mod server;
+mod share;
 mod spring;
 mod steady;
 mod workloads;
@@ -75,6 +76,7 @@ fn main() -> Result<()> {
     let Arguments { workloads, json, rounds, alone, shape, part } = Arguments::parse();
     match part {
         Some(Part::Library(job)) => return library::run(&job)?.print(),
+        Some(Part::Bare(job)) if job.workload == Workload::Share => return share::run(&job),
         Some(Part::Bare(job)) => return bare::run(&job)?.print(),
         Some(Part::Steady(job)) => return steady::run(&job)?.print(),
         Some(Part::Park(job)) => return parked::park(&job),

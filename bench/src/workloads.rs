@@ -9,7 +9,7 @@ use crate::report::{Measure, Report, Target};
 use crate::run::{Job, Run};
 use crate::{binary, parked, spring};
 
-/// How long a call takes in `io`, and in the second case of `exactly-once`.
+/// How long a call takes in `io`, and in the second cases of `exactly-once` and `share`.
 const CALL_MILLIS: u64 = 10;
 
 /// How long a record that has failed waits in `flaky`.
@@ -29,6 +29,9 @@ const BUDGET: u64 = 128 << 20;
 /// Spring waits for each dead letter, so it gets only this many.
 const SPRING_STORM_RECORDS: u64 = 30_000;
 
+/// Each of Spring's share consumers makes one call at a time, so they get only this many.
+const SPRING_SHARE_RECORDS: u64 = 100_000;
+
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Workload {
     /// An empty handler, in key order
@@ -46,6 +49,8 @@ pub enum Workload {
     /// The same without transactions.
     #[value(hide = true)]
     AtLeastOnce,
+    /// A share group; an empty handler, and one of 10 ms
+    Share,
     /// The binary, to a trivial local server
     Http,
     /// The binary, to a Python child
@@ -142,6 +147,10 @@ impl Workload {
                     Case { variant: Variant::SlowCalls, ..case(size, 4096, 1_000_000, &targets) },
                 ]
             }
+            Self::Share => vec![
+                case(size, 256, 4_000_000, &[(Throughput, Bare, 0.7)]),
+                Case { variant: Variant::SlowCalls, ..case(size, 4096, 1_000_000, &[(Throughput, Spring, 2.0)]) },
+            ],
             Self::AtLeastOnce => Vec::new(),
             Self::Http => vec![
                 case(size, 64, 500_000, &[(Throughput, Wrk, 0.7)]),
@@ -214,6 +223,12 @@ impl Case {
                 &Job { records: job.records.min(SPRING_STORM_RECORDS), ..job.clone() },
                 &[12, 4],
                 shape.partitions,
+            ),
+            // More consumers than partitions are the point here, up to the 200 that a group may have.
+            (Contestant::Spring, Workload::Share) => spring::run(
+                &Job { records: job.records.min(SPRING_SHARE_RECORDS), ..job.clone() },
+                &[192, 96],
+                i32::MAX,
             ),
             (Contestant::Spring, Workload::Flaky) => spring::run(job, &[4, 2, 12], shape.partitions),
             (Contestant::Spring, Workload::ExactlyOnce) => spring::run(job, &[4, 2, 12], shape.partitions),

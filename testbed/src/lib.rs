@@ -4,6 +4,7 @@ mod cluster;
 pub mod java;
 pub mod postgres;
 pub mod process;
+pub mod shares;
 
 use std::path::{Path, PathBuf};
 

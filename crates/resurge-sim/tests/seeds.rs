@@ -1,6 +1,6 @@
 //! Seeded runs. `cargo xtask sim --seeds N` runs more.
 
-use resurge_sim::seeded::{EXACTLY_ONCE, replay, run_all};
+use resurge_sim::seeded::{EXACTLY_ONCE, SHARE, replay, run_all};
 
 #[test]
 fn every_promise_holds_for_twenty_thousand_seeds() {
@@ -20,8 +20,15 @@ fn every_promise_holds_for_fifteen_thousand_seeds_with_transactions() {
 }
 
 #[test]
+fn every_promise_holds_for_ten_thousand_seeds_in_a_share_group() {
+    let totals = run_all(SHARE..SHARE + 10_000).unwrap_or_else(|failed| panic!("{failed}"));
+    let common = [totals.redelivered, totals.withdrawals, totals.dead_letters, totals.entries, totals.trims];
+    assert!(common.iter().all(|&count| count > 5000) && totals.outages > 100 && totals.killers > 50, "{totals:?}");
+}
+
+#[test]
 fn a_seed_decides_everything() {
-    for seed in (0..50).chain(EXACTLY_ONCE..EXACTLY_ONCE + 20) {
+    for seed in (0..50).chain(EXACTLY_ONCE..EXACTLY_ONCE + 20).chain(SHARE..SHARE + 20) {
         assert_eq!(replay(seed), replay(seed));
         assert_ne!(replay(seed), replay(seed + 1));
     }

@@ -18,6 +18,7 @@ mod reading;
 mod rebalancing;
 mod retry_topic;
 mod security;
+mod shares;
 mod shutdown;
 mod support;
 mod transactions;

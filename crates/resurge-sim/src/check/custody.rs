@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use resurge_core::engine::{Ack, PartitionId};
 use resurge_core::journal::Entry;
-use resurge_core::plan::Plan;
 use resurge_core::progress::{ProgressMap, Standing};
 use resurge_core::time::Time;
 
+use super::Conditions;
 use super::facts::{covers, decode};
 use super::journal::Journal;
 use crate::history::{Event, Position};
@@ -16,7 +16,7 @@ use crate::history::{Event, Position};
 pub(super) struct Custody {
     /// The records that the broker will deliver no more.
     pub let_go: BTreeSet<Position>,
-    /// When each record was first acquired, and its latest delivery count.
+    /// When each record was first acquired, and its highest delivery count.
     pub deliveries: BTreeMap<Position, (Time, u16)>,
     /// A fault may have left a second copy of any record that was acquired by then.
     pub disturbed_until: Time,
@@ -39,9 +39,14 @@ impl Custody {
         matches!(event, Event::Committed(..) | Event::Appended(..) | Event::Trimmed(..) | Event::LateCommit(_))
     }
 
-    pub fn apply(&mut self, plan: &Plan, now: Time, event: &Event) {
+    pub fn apply(&mut self, Conditions { plan, clocks_differ, .. }: Conditions<'_>, now: Time, event: &Event) {
         match *event {
-            Event::Acquired(_, position, count) => self.deliveries.entry(position).or_insert((now, count)).1 = count,
+            Event::Acquired(_, position, count) => {
+                let (_, highest) = self.deliveries.entry(position).or_insert((now, count));
+                *highest = count.max(*highest);
+            }
+            // A new owner whose clock is ahead takes an inherited stand-in to be due.
+            Event::Assigned(..) if clocks_differ => self.disturbed_until = self.disturbed_until.max(now),
             Event::Acknowledged(position, Ack::Accept | Ack::Reject) => _ = self.let_go.insert(position),
             Event::Fault(until) => self.disturbed_until = self.disturbed_until.max(until),
             Event::Disrupted(_) | Event::FellOut(_) => self.disturbed_until = self.disturbed_until.max(now),

@@ -46,6 +46,7 @@ pub(super) struct Guard {
     pub is_open: bool,
     /// The calls that have failed since one last succeeded.
     pub failures: usize,
+    most_failures: usize,
 }
 
 #[derive(Default)]
@@ -170,14 +171,7 @@ impl<'a> Facts<'a> {
 
     /// Whether enough calls have failed for a guard to have probed.
     pub fn has_probed(&self) -> bool {
-        self.records
-            .values()
-            .filter(|record| {
-                record.first_failure.is_some()
-                    || record.call.as_ref().is_some_and(|it| it.ending == Some(Ending::FailedTogether))
-            })
-            .count()
-            >= 3
+        self.guards.values().any(|guard| guard.most_failures >= 3)
     }
 
     pub fn gives_up_by(&self, position: Position, choice: GiveUp) -> bool {
@@ -207,7 +201,7 @@ impl<'a> Facts<'a> {
     /// What must be known before an event is judged.
     pub fn prepare(&mut self, now: Time, event: &Event) {
         if let Some(custody) = &mut self.custody {
-            return custody.apply(self.conditions.plan, now, event);
+            return custody.apply(self.conditions, now, event);
         }
         match event {
             Event::Committed(id, commit) => self.prepare_commit(id, commit),
@@ -428,15 +422,22 @@ impl<'a> Facts<'a> {
         if let Some((lane, _)) = self.records[&position].lane {
             self.lanes[lane].running.take_if(|running| *running == (member, position.offset));
         }
+        // In a share group its next call may be any member's.
+        let is_open = self.guards.iter().any(|(&(other, topic), guard)| {
+            guard.is_open && topic == position.partition.topic && (other == member || self.custody.is_some())
+        });
+        // With no retry topic, a call is cancelled when its lock runs out.
+        let is_harmless = matches!(ending, Ending::Handled(_))
+            || (ending == Ending::Cancelled && self.deliveries(position).is_none());
         let guard = self.guards.entry((member, position.partition.topic)).or_default();
-        let is_open = guard.is_open;
         match ending {
             Ending::Handled(_) => (guard.failures, self.last_success) = (0, Some(now)),
             Ending::Died => self.die(now, position),
             _ => {}
         }
-        self.guards.entry((member, position.partition.topic)).or_default().failures +=
-            usize::from(!matches!(ending, Ending::Handled(_) | Ending::Cancelled));
+        let guard = self.guards.entry((member, position.partition.topic)).or_default();
+        guard.failures += usize::from(!is_harmless);
+        guard.most_failures = guard.most_failures.max(guard.failures);
         self.record(position).is_recounted |= is_open;
         let due = match ending {
             Ending::Failed { verdict, rule, after } => self.fail(now, position, verdict, rule, after, is_zombie),

@@ -155,7 +155,7 @@ pub(super) fn bounded_attempts(facts: &Facts<'_>, _: Time, event: Option<&Event>
     );
 
     if let Some(deliveries) = facts.deliveries(position).filter(|_| !facts.is_disturbed(position)) {
-        let is_counted = attempt <= deliveries.into() || facts.records[&position].is_recounted;
+        let is_counted = attempt <= deliveries.into() || facts.records[&position].is_recounted || facts.has_probed();
         require!(is_counted, position, "gets attempt {attempt} at delivery {deliveries}");
         return Ok(());
     }

@@ -125,9 +125,12 @@ impl Draw {
     }
 
     /// Turns settings into a share group's.
-    fn share(&mut self, settings: &mut Settings) {
+    fn share(&mut self, settings: &mut Settings, is_crowded: bool) {
         (settings.group_type, settings.ordering, settings.start) = (GroupType::Share, Ordering::None, Start::Earliest);
-        let lock = self.one_of(&[1, 1, 3, 30].map(Duration::from_secs));
+        // With no retry topic a crowd would need hours, and a tenth of the lock must do for a dead letter.
+        settings.retry.layout.take_if(|_| is_crowded);
+        let least = if settings.retry.layout.is_some() { 2 } else { 1 };
+        let lock = self.one_of(&[least, least, 3, 30].map(Duration::from_secs));
         (settings.share.lock, settings.share.delivery_limit) = (Some(lock), Some(self.one_of(&[2, 3, 5, 5])));
         if settings.retry.layout == Some(Layout::None) {
             (settings.handler.timeout, settings.handler.rate) =
@@ -266,7 +269,7 @@ impl Scenario {
 
         let is_share = seed >= SHARE;
         if is_share {
-            draw.share(&mut settings);
+            draw.share(&mut settings, is_crowded);
         }
         let chance = draw.one_of(&[15, 40, 80]);
         let kinds: Vec<_> = (0..TROUBLE_KINDS[usize::from(draw.1)]).filter(|_| draw.percent(chance)).collect();

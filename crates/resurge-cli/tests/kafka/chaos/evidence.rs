@@ -48,7 +48,7 @@ pub fn disruption(time: Time) -> impl Iterator<Item = (Time, Event)> {
     (0..PARTITIONS).map(move |partition| (time, Event::Disrupted(id(partition))))
 }
 
-fn payload(message: &OwnedMessage) -> Payload {
+pub fn payload(message: &OwnedMessage) -> Payload {
     let mut own = Headers::default();
     let headers = message.headers().into_iter().flat_map(|headers| headers.iter());
     headers
@@ -74,22 +74,30 @@ pub fn produced(topic: &Topic) -> History {
     history
 }
 
-pub fn gather(chaos: &Chaos<'_>, plan: &Plan, journals: Vec<Vec<OwnedMessage>>) -> History {
-    let (topic, mut history) = (chaos.topic, produced(chaos.topic));
-    let mut answers = BTreeMap::<_, Vec<Time>>::new();
+/// The calls that the handler has had, and its answers.
+pub fn answers(chaos: &Chaos<'_>, plan: &Plan) -> History {
+    let mut history = History::new();
     for call in chaos.handler.server.calls() {
         let (member, position) = (call.uri[1..].parse().unwrap(), position((call.partition, call.offset)));
         history.push((time(call.at), Event::CallStarted(member, position, call.attempt)));
         let Some((answered, status)) = call.answered else { continue };
-        let ending = match plan.topics[0]
-            .policy
-            .classify(&Response { status, ..Response::default() }.failure(Time::default()))
-        {
+        let failure = Response { status, ..Response::default() }.failure(Time::default());
+        let ending = match plan.topics[0].policy.classify(&failure) {
             (Verdict::Ok, _) => Ending::Handled(0),
             (verdict, rule) => Ending::Failed { verdict, rule, after: None },
         };
         history.push((time(answered), Event::CallEnded(member, position, ending)));
-        answers.entry(position).or_default().push(time(answered));
+    }
+    history
+}
+
+pub fn gather(chaos: &Chaos<'_>, plan: &Plan, journals: Vec<Vec<OwnedMessage>>) -> History {
+    let (topic, mut history) = (chaos.topic, [produced(chaos.topic), answers(chaos, plan)].concat());
+    let mut answers = BTreeMap::<_, Vec<Time>>::new();
+    for (time, event) in &history {
+        if let Event::CallEnded(_, position, _) = event {
+            answers.entry(*position).or_default().push(*time);
+        }
     }
     for letter in topic.dead_letters() {
         // Its timestamp is cut to the millisecond, which may put it before the answer that caused it.

@@ -6,10 +6,10 @@ mod evidence;
 mod journal;
 mod load;
 mod outputs;
+mod shares;
 
 use std::collections::BTreeMap;
 
-use resurge::Guarantee;
 use resurge::time::Time;
 use resurge_sim::check::{Conditions, check};
 use resurge_sim::history::{Event, History, MemberId, trace};
@@ -41,6 +41,13 @@ enum Fault {
     LeaderChanges,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    AtLeastOnce,
+    ExactlyOnce,
+    Share,
+}
+
 struct Chaos<'a> {
     brokers: &'a OwnCluster,
     topic: &'a Topic,
@@ -61,39 +68,45 @@ struct Chaos<'a> {
 
 #[test]
 fn every_promise_holds_through_kills_freezes_restarts_and_leader_changes() {
-    run_under(Guarantee::AtLeastOnce);
+    run_under(Mode::AtLeastOnce);
 }
 
 #[test]
 fn transactions_publish_each_record_once_through_the_same_faults() {
-    run_under(Guarantee::ExactlyOnce);
+    run_under(Mode::ExactlyOnce);
 }
 
-fn run_under(guarantee: Guarantee) {
+#[test]
+fn a_share_group_leaves_no_record_unseen_through_the_same_faults() {
+    run_under(Mode::Share);
+}
+
+fn run_under(mode: Mode) {
     let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
     let (seconds, seed) = (number("CHAOS_SECONDS").unwrap_or(0), number("CHAOS_SEED").unwrap_or(1));
     let brokers = OwnCluster::start(3, false);
     // Each protocol gets half of a long run.
     let protocols = if seconds == 0 { &[SHORT_SESSION][..] } else { &[SHORT_SESSION, KIP_848] };
     for protocol in protocols {
-        let is_judged = (0..3).any(|_| run(&brokers, (guarantee, protocol), Duration::from_secs(seconds / 2), seed));
+        let is_judged = (0..3).any(|_| run(&brokers, (mode, protocol), Duration::from_secs(seconds / 2), seed));
         assert!(is_judged, "no run left a whole journal to judge");
     }
 }
 
 /// Panics if a promise is broken, and returns whether the run could be judged.
-fn run(brokers: &OwnCluster, (guarantee, protocol): (Guarantee, &str), duration: Duration, seed: u64) -> bool {
+fn run(brokers: &OwnCluster, (mode, protocol): (Mode, &str), duration: Duration, seed: u64) -> bool {
     let topic = Topic::on(&brokers.cluster, PARTITIONS, &[]);
-    let out = (guarantee == Guarantee::ExactlyOnce).then(|| format!("{}-out", topic.name));
+    let out = (mode == Mode::ExactlyOnce).then(|| format!("{}-out", topic.name));
     out.iter().for_each(|out| topic.create(out, 4, &[]));
-    let (handler, guarantee) =
-        (load::Handler::start(out.clone()), if out.is_some() { "exactly-once" } else { "at-least-once" });
-    let (settings, rng) = (
-        format!(
-            "guarantee = '{guarantee}'\nconcurrency = 32\n{RETRY}\n{protocol}\n'max.poll.interval.ms' = {POLL_INTERVAL_MS}"
-        ),
-        fastrand::Rng::with_seed(seed),
-    );
+    let (handler, rng) = (load::Handler::start(out.clone()), fastrand::Rng::with_seed(seed));
+    let (own, lock) = match mode {
+        Mode::AtLeastOnce => ("", ""),
+        Mode::ExactlyOnce => ("guarantee = 'exactly-once'", ""),
+        // A freeze outlasts it.
+        Mode::Share => (SHARE, "[share]\nlock = '4s'"),
+    };
+    let settings =
+        format!("{own}\nconcurrency = 32\n{lock}\n{RETRY}\n{protocol}\n'max.poll.interval.ms' = {POLL_INTERVAL_MS}");
     let (members, living, history, absences, excuses, broker_faults) = Default::default();
     let mut chaos = Chaos {
         brokers,
@@ -115,20 +128,14 @@ fn run(brokers: &OwnCluster, (guarantee, protocol): (Guarantee, &str), duration:
         &[("message.timestamp.type", "LogAppendTime"), ("max.message.bytes", "4000000")],
     );
     topic.create_retry_topic(PARTITIONS, &[("message.timestamp.type", "LogAppendTime")]);
-    let recorder = out.is_none().then(|| journal::Recorder::start(&topic));
+    let recorder = (mode == Mode::AtLeastOnce).then(|| journal::Recorder::start(&topic));
     (0..MEMBERS).for_each(|_| chaos.start_member());
     eventually("each has its share", || chaos.members.iter().all(|member| member.owned() == 2));
     let (producer, start) = (load::Producer::start(&topic, seed), Instant::now());
 
-    // A calm stretch first, where no fault excuses a standstill or an eviction, and a call outlasts the poll interval.
-    topic.produce_with(&[], [(0, "outlasts".to_owned(), load::OUTLASTS.into())]);
-    eventually("the long call is committed", || {
-        chaos.observe();
-        let call = handler.server.calls().into_iter().find(|call| call.body == load::OUTLASTS);
-        call.is_some_and(|call| topic.committed()[0] > call.offset)
-    });
-    chaos.inject(Fault::RollingRestart);
-    assert!(chaos.history.iter().filter(|(_, event)| matches!(event, Event::Observed(..))).count() > 10);
+    if mode == Mode::AtLeastOnce || !duration.is_zero() {
+        chaos.stay_calm();
+    }
 
     let mut faults = [
         Fault::Kill,
@@ -149,11 +156,15 @@ fn run(brokers: &OwnCluster, (guarantee, protocol): (Guarantee, &str), duration:
         }
     }
     producer.stop();
+    if mode == Mode::Share {
+        eprintln!("{}, {} processes, {counts:?}", shares::judge(&chaos), chaos.members.len());
+        chaos.living.clone().into_iter().for_each(|member| chaos.stop_member(member));
+        return true;
+    }
     chaos.wait_until_nothing_waits();
     chaos.living.clone().into_iter().for_each(|member| chaos.stop_member(member));
 
-    let config = format!("brokers = 'b'\ngroup = '{0}'\ntopics = ['{0}']\n{1}", topic.name, chaos.settings);
-    let plan = resurge::Config::parse("chaos", &config).unwrap().plan().unwrap();
+    let plan = chaos.plan();
     let Some(recorder) = recorder else {
         let summary = outputs::judge(&chaos, &plan, &out.unwrap());
         eprintln!("{summary}, {} processes, {counts:?}", chaos.members.len());
@@ -206,6 +217,24 @@ impl Chaos<'_> {
         self.members[member].stop();
         self.record(Event::Stopped(member, start.elapsed()));
         self.living.retain(|&other| other != member);
+    }
+
+    fn plan(&self) -> resurge::plan::Plan {
+        let config = format!("brokers = 'b'\ngroup = '{0}'\ntopics = ['{0}']\n{1}", self.topic.name, self.settings);
+        resurge::Config::parse("chaos", &config).unwrap().plan().unwrap()
+    }
+
+    /// A stretch where no fault excuses a standstill or an eviction, and a call outlasts the poll interval.
+    fn stay_calm(&mut self) {
+        self.topic.produce_with(&[], [(0, "outlasts".to_owned(), load::OUTLASTS.into())]);
+        let is_share = self.plan().settings.is_share();
+        eventually("the long call is committed", || {
+            self.observe();
+            let call = self.handler.server.calls().into_iter().find(|call| call.body == load::OUTLASTS);
+            call.is_some_and(|call| call.answered.is_some() && (is_share || self.topic.committed()[0] > call.offset))
+        });
+        self.inject(Fault::RollingRestart);
+        assert!(self.history.iter().filter(|(_, event)| matches!(event, Event::Observed(..))).count() > 10);
     }
 
     /// If the group doesn't settle, its members' statuses say why.

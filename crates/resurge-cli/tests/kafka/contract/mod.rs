@@ -2,6 +2,7 @@
 
 mod model;
 mod real;
+mod shares;
 
 use resurge_core::engine::{Commit, CommitErrorKind, PartitionId, TransactionErrorKind};
 use resurge_sim::broker::{Protocol, Step};

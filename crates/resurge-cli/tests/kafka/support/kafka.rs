@@ -344,6 +344,23 @@ impl Topic {
         assert!(lost.is_empty(), "lost: {lost:?}");
         letters
     }
+
+    /// Waits until every record was handled or dead-lettered, and the share group has none left to deliver.
+    #[track_caller]
+    pub fn assert_share_drained(&self, handled: impl Fn() -> Vec<(i32, i64)>) -> Vec<Letter> {
+        let mut lost: BTreeSet<_> = self.read(&self.name).iter().map(|it| (it.partition(), it.offset())).collect();
+        testbed::process::wait_until(PATIENCE, || {
+            sleep_ms(200);
+            handled()
+                .into_iter()
+                .chain(self.dead_letters().iter().map(Letter::position))
+                .for_each(|it| _ = lost.remove(&it));
+            lost.is_empty()
+        });
+        assert!(lost.is_empty(), "{} are lost: {:?}", lost.len(), Vec::from_iter(lost.iter().take(20)));
+        eventually("the lag is 0", || testbed::shares::is_share_drained(&self.brokers, &self.name).unwrap_or(false));
+        self.dead_letters()
+    }
 }
 
 #[derive(Debug)]

@@ -16,6 +16,7 @@ pub struct Member {
 
 /// A `[kafka]` table under which a killed member is noticed soon.
 pub const SHORT_SESSION: &str = "[kafka]\n'session.timeout.ms' = 6000\n'heartbeat.interval.ms' = 200";
+pub const SHARE: &str = "group_type = 'share'\nordering = 'none'";
 pub const KIP_848: &str = "[kafka]\n'group.protocol' = 'consumer'";
 
 impl Topic {

@@ -3,17 +3,16 @@
 //! So a request has a place in the progress map, is parked if it waits for long, and is isolated after a death, like
 //! any record. It keeps its entry as its last header, which comes off only for a call or a dead letter.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::requests::GRACE;
 use crate::engine::entry::{Link, Phase, Trouble};
 use crate::engine::guard::Key;
 use crate::engine::memory::Memory;
 use crate::engine::ownership::Topic;
 use crate::engine::partition::{Partition, Role};
-use crate::engine::{CallId, Engine, PartitionId};
+use crate::engine::{Engine, PartitionId};
 use crate::journal::{self, Entry, Request};
 use crate::plan::Plan;
 use crate::progress::Standing;
@@ -25,11 +24,13 @@ pub(in crate::engine) struct Inbox {
     topic: Arc<str>,
     addressee: u64,
     longest_wait: Duration,
-    /// The stand-ins that are neither withdrawn nor due, by position, each with its nonce and its due time.
-    stand_ins: BTreeMap<i64, (u64, Time)>,
+    /// The nonces of the stand-ins that are neither withdrawn nor due, by position, and the reverse.
+    stand_ins: BTreeMap<i64, u64>,
     positions: BTreeMap<u64, i64>,
-    /// When the latest entry that it has read was written.
-    read_until: Time,
+    /// The stand-ins that were withdrawn before they were fetched.
+    withdrawn: BTreeSet<i64>,
+    /// The position up to which stand-ins and withdrawals have been noted.
+    noted: i64,
 }
 
 /// Only requests enter an inbox's backlog, and its journal holds nothing else.
@@ -46,7 +47,8 @@ impl Inbox {
             longest_wait: known.longest_wait,
             stand_ins: BTreeMap::new(),
             positions: BTreeMap::new(),
-            read_until: Time::EPOCH,
+            withdrawn: BTreeSet::new(),
+            noted: 0,
         }
     }
 
@@ -96,20 +98,56 @@ impl Partition {
     /// Gives a new entry the failures that its request has, unless the progress map has later ones.
     pub fn adopt_request(&mut self, index: u32, memory: &mut Memory, now: Time) {
         let (Role::Inbox(inbox), entry) = (&self.role, &self.ledger[index]) else { return };
-        let Some(parked) = request(&entry.record, now).map(|request| request.parked) else { return };
-        let Some((history, standing)) = parked.failed else { return };
+        let Some(Request { parked, stand_in, .. }) = request(&entry.record, now) else { return };
+        let Some((history, mut standing)) = parked.failed else { return };
+        // A stand-in's wait counts from now, so that a clock which is ahead of its writer's can't cut it short.
+        let written = stand_in.and_then(|_| request(&entry.record, Time::EPOCH)?.parked.failed);
+        if let Some((_, Standing::Due(due))) = written {
+            standing = Standing::Due(now + due.since(Time::EPOCH));
+        }
         let failed = entry.trouble.as_ref().map_or((history, standing), |it| (it.history, it.standing));
         let due = if let Standing::Due(due) = failed.1 { due.min(now + inbox.longest_wait) } else { now };
-        let trouble = Trouble::restored(failed, parked.errors, due);
+        let mut trouble = Trouble::restored(failed, parked.errors, due);
+        trouble.suspected_at = now;
         self.discharge(index, memory);
         self.ledger[index].trouble = Some(trouble);
         self.charge(index, memory);
     }
 
-    fn withdraw(&mut self, nonce: u64, memory: &mut Memory) {
+    /// Notes a stand-in or a withdrawal, from whichever reader comes to it first, and returns whether it is a request.
+    ///
+    /// The journal's tail is never paused, so a withdrawal is known in time however many requests wait before it.
+    pub fn note_request(&mut self, record: &Fetched, memory: &mut Memory) -> bool {
+        let is_finished = self.was_finished(record.offset);
+        let Role::Inbox(inbox) = &mut self.role else { return false };
+        let (is_request, withdrawn, stand_in) = match Entry::decode(&record.payload, Time::MAX) {
+            // A stand-in that was sent twice replaces itself.
+            Ok(Entry::Request(it)) if it.addressee == inbox.addressee => {
+                (true, it.withdraws.or(it.stand_in), it.stand_in)
+            }
+            Ok(Entry::Withdrawal(nonce)) => (false, Some(nonce), None),
+            _ => (false, None, None),
+        };
+        if record.offset < inbox.noted {
+            return is_request;
+        }
+        inbox.noted = record.offset + 1;
+        let position = withdrawn.and_then(|nonce| inbox.positions.remove(&nonce));
+        if let Some(nonce) = stand_in.filter(|_| !is_finished) {
+            inbox.stand_ins.insert(record.offset, nonce);
+            inbox.positions.insert(nonce, record.offset);
+        }
+        position.into_iter().for_each(|position| self.withdraw(position, memory));
+        is_request
+    }
+
+    fn withdraw(&mut self, position: i64, memory: &mut Memory) {
         let Role::Inbox(inbox) = &mut self.role else { return };
-        let Some(position) = inbox.positions.remove(&nonce) else { return };
         inbox.stand_ins.remove(&position);
+        if self.next_offset <= Some(position) {
+            inbox.withdrawn.insert(position);
+            return;
+        }
         if let Ok(place) = self.backlog.binary_search_by_key(&position, |record| record.offset) {
             return self.backlog.remove(place).into_iter().for_each(|record| self.release(&record, memory));
         }
@@ -123,60 +161,31 @@ impl Partition {
         }
         self.finish(index, memory);
     }
+
+    /// Once a stand-in is due, it is a request like any other.
+    pub(super) fn promote_stand_in(&mut self, index: u32, now: Time) {
+        let entry = &self.ledger[index];
+        if let Role::Inbox(inbox) = &mut self.role
+            && (entry.due() <= now || !matches!(entry.link, Link::Last))
+            && let Some(nonce) = inbox.stand_ins.remove(&entry.record.offset)
+        {
+            inbox.positions.remove(&nonce);
+        }
+    }
 }
 
 impl Engine {
-    /// Takes the next record of an inbox. The owners' own entries are gaps to it.
+    /// Takes the next record that is fetched for an inbox. All but requests are gaps to it.
     pub(in crate::engine) fn take_request(&mut self, id: PartitionId, log_start: i64, record: Fetched) {
-        let (position, written) = (record.offset, Time::from_millis(record.timestamp.max(0) as u64));
-        let Some(Partition { role: Role::Inbox(inbox), .. }) = self.read_up_to(id, position, log_start) else { return };
-        let (addressee, longest_wait) = (inbox.addressee, inbox.longest_wait);
-        let (is_request, withdrawn, stand_in) = match Entry::decode(&record.payload, self.now) {
-            Ok(Entry::Request(request)) if request.addressee == addressee => {
-                let due = if let Some((_, Standing::Due(due))) = request.parked.failed { due } else { self.now };
-                // A stand-in that was sent twice replaces itself.
-                let stand_in = request.stand_in.map(|nonce| (nonce, due.min(self.now + longest_wait)));
-                (true, request.withdraws.or(request.stand_in), stand_in)
-            }
-            Ok(Entry::Withdrawal(nonce)) => (false, Some(nonce), None),
-            _ => (false, None, None),
-        };
-        if is_request {
-            self.take_records(id, log_start, [record]);
-        }
-        let Some(partition) = self.partitions.find(id).filter(|partition| partition.pause.is_none()) else { return };
-        (partition.next_offset, partition.is_at_end, partition.is_dirty) = (Some(position + 1), false, true);
-        if let Some(nonce) = withdrawn {
-            partition.withdraw(nonce, &mut self.memory);
-            partition.schedule(&mut self.runnable);
-        }
-        let stand_in = stand_in.filter(|_| !partition.was_finished(position));
+        let position = record.offset;
+        let Some(&mut Partition { ownership, .. }) = self.read_up_to(id, position, log_start) else { return };
+        let partition = self.partitions.expect(ownership);
+        let is_request = partition.note_request(&record, &mut self.memory);
         let Role::Inbox(inbox) = &mut partition.role else { return };
-        inbox.read_until = written;
-        if let Some((nonce, due)) = stand_in {
-            inbox.stand_ins.insert(position, (nonce, due));
-            inbox.positions.insert(nonce, position);
+        if !inbox.withdrawn.remove(&position) && is_request {
+            return self.take_records(id, log_start, [record]);
         }
-    }
-
-    /// Has a stand-in that is due wait on, while its withdrawal may be among what is unread. Returns whether it does.
-    pub(super) fn defer_stand_in(&mut self, id: CallId) -> bool {
-        let partition = self.partitions.expect(id.ownership);
-        let (entry, holes) = (&partition.ledger[id.entry], partition.ledger.hole_count());
-        let Role::Inbox(inbox) = &mut partition.role else { return false };
-        let (nonce, due) = inbox.stand_ins[&entry.record.offset];
-        if let (Some(Standing::Due(next)), Link::Last) = (entry.standing(), entry.link) {
-            // If stand-ins alone fill its memory, it reads on only once they have run.
-            let can_read_on = partition.pause.is_none() || holes > inbox.stand_ins.len();
-            if next > self.now {
-                return false;
-            } else if !partition.is_at_end && inbox.read_until < due && can_read_on {
-                self.wait(id, self.now + GRACE / 5);
-                return true;
-            }
-        }
-        inbox.stand_ins.remove(&entry.record.offset);
-        inbox.positions.remove(&nonce);
-        false
+        (partition.next_offset, partition.is_at_end, partition.is_dirty) = (Some(position + 1), false, true);
+        partition.schedule(&mut self.runnable);
     }
 }

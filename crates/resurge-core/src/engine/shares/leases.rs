@@ -197,7 +197,8 @@ impl Engine {
             return false;
         }
         if partition.lease().is_none() {
-            return self.defer_stand_in(id);
+            partition.promote_stand_in(id.entry, self.now);
+            return false;
         }
         let is_over = !self.guards[partition.id.topic].is_probing()
             && matches!(partition.ledger[id.entry].standing(), Some(Standing::Due(due)) if due <= self.now);

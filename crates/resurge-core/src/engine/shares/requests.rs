@@ -19,7 +19,7 @@ use crate::progress::Standing;
 use crate::record::{Payload, Source};
 
 /// How long a withdrawal may take to reach the retry topic's owner.
-pub(super) const GRACE: Duration = Duration::from_secs(5);
+const GRACE: Duration = Duration::from_secs(5);
 
 /// A write has failed by then, unless `delivery.timeout.ms` is raised.
 const WRITE_TIME_MAX: Duration = Duration::from_secs(30);
@@ -145,12 +145,17 @@ impl Engine {
             unreachable!("only a lease makes requests");
         };
         let (record, trouble) = (&ledger[id.entry].record, ledger[id.entry].trouble.as_ref());
+        let mut history = trouble.map_or(History::BLANK, |it| it.history);
+        // A stand-in that falls due gets a call, which for a dead letter's is its last over again.
+        history.attempts = history
+            .attempts
+            .saturating_sub(u32::from(nonce.is_some() && trouble.is_some_and(|it| it.given_up.is_some())));
         let parked = Parked {
             replaces: None,
             source: source.identity,
             offset: record.offset,
             timestamp: record.timestamp,
-            failed: standing.map(|standing| (trouble.map_or(History::BLANK, |it| it.history), standing)),
+            failed: standing.map(|standing| (history, standing)),
             errors: trouble.and_then(|trouble| trouble.errors()),
         };
         let request = Request {
