@@ -79,6 +79,16 @@ fn flags_the_environment_files_and_topic_tables_all_reach_the_plan() {
 }
 
 #[test]
+fn explain_counts_deliveries_where_the_broker_does_the_retrying() {
+    let config =
+        format!("{BASE}group_type = 'share'\nordering = 'none'\n[share]\ndelivery_limit = 3\n[retry]\nlayout = 'none'");
+    let report: serde_json::Value = serde_json::from_str(&with_file(&config, "explain --json").1).unwrap();
+    let topic = &report["topics"][0];
+    assert_eq!([2, 3].map(|verdict| &topic["verdicts"][verdict]["calls"]), [3, 3]);
+    assert_eq!(topic["timeout_ms"], 15_000);
+}
+
+#[test]
 fn a_file_saved_on_windows_reads_like_a_clean_one() {
     let config = format!("{BASE}\n[retry]\nattempts = 3\n");
     let (code, shown, _) = with_file(&format!("\u{feff}{}", config.replace('\n', "\r\n")), "explain");
@@ -116,6 +126,17 @@ error: retry.attempts: out of range
         ("guarantee = 'exactly-once'\n[kafka]\n'transaction.timeout.ms' = '5s'", 6, "1000 or more milliseconds"),
         ("guarantee = 'exactly-once'\ntransactional_id = 'a-{rand}'", 5, "{group} and {random}"),
         ("guarantee = 'exactly-once'\n[kafka]\n'delivery.timeout.ms' = 120000", 6, "can't outlast its transaction"),
+        ("group_type = 'share'\nordering = 'key'", 5, "ordering = \"none\""),
+        ("group_type = 'share'\nordering = 'none'\nguarantee = 'exactly-once'", 6, "can't join a transaction"),
+        ("group_type = 'share'\nordering = 'none'\n[share]\nlock = '10ms'", 7, "\"1s\" to \"1h\""),
+        ("group_type = 'share'\nordering = 'none'\n[share]\ndelivery_limit = 1", 7, "2 to 25"),
+        (
+            "group_type = 'share'\nordering = 'none'\n[retry]\nlayout = 'none'\ngive_up = 'hold'",
+            8,
+            "needs a retry topic",
+        ),
+        ("group_type = 'share'\nordering = 'none'\n[kafka]\n'isolation.level' = 'x'", 7, "set share.isolation"),
+        ("[share]\nlock = '30s'", 4, "group_type = \"share\""),
         ("memory = '12'", 4, "\"4MiB\" or more"),
         ("[handler]\nconcurrency = 3", 5, "above the first [table]"),
         ("[handler]\nurl = 'localhost:80'", 5, "http://127.0.0.1:8080"),

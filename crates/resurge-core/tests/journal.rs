@@ -1,7 +1,9 @@
 //! The journal's entries, and which of them count.
 
 use proptest::prelude::*;
-use resurge_core::journal::{Entry, Errors, HEADER, Parked, Positions, Read, Reader, Refusal, Stamp, Unreadable};
+use resurge_core::journal::{
+    Entry, Errors, HEADER, Parked, Positions, Read, Reader, Refusal, Request, Stamp, Unreadable,
+};
 use resurge_core::policy::{History, Suspicion};
 use resurge_core::progress::Standing;
 use resurge_core::record::{Fetched, Headers, Payload};
@@ -19,7 +21,7 @@ fn stored(entry: &[u8]) -> Payload {
     Payload::new(Some(b"key"), None, &headers)
 }
 
-fn samples(now: u64) -> [Entry<'static>; 6] {
+fn samples(now: u64) -> [Entry<'static>; 9] {
     let stamp = |sequence| Stamp { claim: 10, sequence };
     let history = History { attempts: 3, immediates: 2, backoffs: 1, ..History::new(Time::from_millis(now - 5000)) };
     let suspect =
@@ -34,6 +36,9 @@ fn samples(now: u64) -> [Entry<'static>; 6] {
     };
     let errors = Some(Errors { first: "Timeout", latest: "HTTP 500", is_private: true, message: "the bank is slow" });
     let failed = |history, standing| Parked { replaces: Some(11), failed: Some((history, standing)), ..untried };
+    let request =
+        Request { addressee: 9, stand_in: None, withdraws: None, partition: 3, delivery_count: 2, parked: untried };
+    let waiting = Parked { replaces: None, errors, ..failed(history, Standing::Due(Time::from_millis(now + 1500))) };
     [
         Entry::Claim { nonce: 77, topic: "orders", group: "billing\tteam" },
         Entry::Parked(stamp(0), untried),
@@ -41,17 +46,23 @@ fn samples(now: u64) -> [Entry<'static>; 6] {
         Entry::Parked(stamp(2), failed(history, Standing::GivenUp { reason: Reason::Exhausted, rule: Some(2) })),
         Entry::Parked(stamp(3), failed(suspect, Standing::Named { is_alone: true })),
         Entry::Done(stamp(4), Positions::new([14, 12], Box::leak(Box::default()))),
+        Entry::Request(request),
+        Entry::Request(Request { stand_in: Some(88), withdraws: Some(77), parked: waiting, ..request }),
+        Entry::Withdrawal(88),
     ]
 }
 
 /// Retry topics hold these, so every later release must read them.
-const VERSION_1: [&str; 6] = [
+const VERSION_1: [&str; 9] = [
     "1\tclaim\t77\torders\tbilling\tteam",
     "1\tparked\t10\t0\t-\t14445850111222333444\t42\t-1",
     "1\tparked\t10\t1\t11\t14445850111222333444\t42\t-1\t1798761600000000\t3\t2\t1\t1798761595000000\t0\tdue\t1798761601500000\tTimeout\tHTTP 500\t1\tthe bank is slow",
     "1\tparked\t10\t2\t11\t14445850111222333444\t42\t-1\t1798761600000000\t3\t2\t1\t1798761595000000\t0\texhausted\t2",
     "1\tparked\t10\t3\t11\t14445850111222333444\t42\t-1\t1798761600000000\t3\t2\t1\t1798761595000000\t3\tnamed\t1",
     "1\tdone\t10\t4\t14 12",
+    "1\trequest\t9\t-\t-\t3\t2\t-\t14445850111222333444\t42\t-1",
+    "1\trequest\t9\t88\t77\t3\t2\t-\t14445850111222333444\t42\t-1\t1798761600000000\t3\t2\t1\t1798761595000000\t0\tdue\t1798761601500000\tTimeout\tHTTP 500\t1\tthe bank is slow",
+    "1\twithdrawal\t88",
 ];
 
 #[test]
@@ -129,4 +140,9 @@ proptest! {
         let payload = stored(&entry.encode(now));
         prop_assert_eq!(Entry::decode(&payload, now), Ok(entry));
     }
+}
+
+#[test]
+fn a_requests_addressee_is_stable() {
+    assert_eq!(resurge_core::journal::addressee("orders", "billing"), 9_612_998_885_548_143_231);
 }

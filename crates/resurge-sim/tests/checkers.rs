@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use resurge_core::engine::{Commit, PartitionId, Status};
+use resurge_core::engine::{Ack, Commit, PartitionId, Status};
 use resurge_core::plan::Plan;
 use resurge_core::record::{Fetched, Headers, Payload};
-use resurge_core::settings::{Guarantee, Retry, Settings};
+use resurge_core::settings::{GroupType, Guarantee, Ordering, Retry, Settings};
 use resurge_core::time::Time;
 use resurge_core::verdict::{Reason, Verdict};
 use resurge_sim::check::{Conditions, check};
@@ -48,6 +48,9 @@ fn broken(steps: &[Vec<Event>]) -> Option<&'static str> {
     let mut settings = Settings::default();
     if steps.iter().flatten().any(|event| matches!(event, Transacted)) {
         settings.guarantee = Guarantee::ExactlyOnce;
+    }
+    if steps.iter().flatten().any(|event| matches!(event, Acquired(..))) {
+        (settings.group_type, settings.ordering) = (GroupType::Share, Ordering::None);
     }
     (settings.brokers, settings.group, settings.topics) = ("b".into(), "g".into(), vec!["t".into()]);
     settings.retry = Retry::default().attempts(3).jitter(0.0);
@@ -140,5 +143,31 @@ fn exactly_once_is_broken_by_a_repeat_a_gap_a_swap_or_a_commit_apart() {
     ];
     for (index, transaction) in cases.iter().enumerate() {
         assert_eq!(judge(transaction), Some("exactly once"), "case {index}");
+    }
+}
+
+#[test]
+fn a_share_groups_record_may_be_let_go_only_once_it_has_ended_or_is_in_the_retry_topic() {
+    let (acquired, accept) = (
+        || Vec::from([0, 1, 2].map(|offset| Acquired(0, at(offset), 1))),
+        |offset| vec![Acknowledged(at(offset), Ack::Accept)],
+    );
+    let request = |nonce: &str, value| entry(0, &format!("request 1 {nonce} - 0 1 - 5 0 0"), value);
+    let rest = || [ok(1), accept(1), ok(2), accept(2)].concat();
+    assert_eq!(broken(&[acquired(), request("-", ""), accept(0), ok(0), commit(1), rest()]), None);
+    let cases = [
+        ("no loss", vec![accept(0)]),
+        ("no loss", vec![call(0, 1, Verdict::Invalid), vec![Acknowledged(at(0), Ack::Reject)]]),
+        ("no loss", vec![vec![Archived(at(0))]]),
+        ("no loss", vec![request("-", ""), accept(0), commit(1)]),
+        ("no loss", vec![request("-", ""), accept(0), vec![Trimmed(PARTITION, 1)]]),
+        ("no loss", vec![request("7", ""), accept(0), entry(1, "withdrawal 7", "")]),
+        ("faithful copies", vec![request("-", "changed")]),
+        ("stays in the group", vec![vec![Lapsed(at(0))]]),
+        ("clean hand-over", vec![request("7", ""), accept(0), ok(0), ok(0)]),
+        ("never silently stuck", vec![ok(0), rest()]),
+    ];
+    for (promise, steps) in cases {
+        assert_eq!(broken(&[vec![acquired()], steps].concat()), Some(promise));
     }
 }

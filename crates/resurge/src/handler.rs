@@ -163,6 +163,7 @@ impl Handler {
     }
 
     /// An async function that takes up to `handler.batch` records of one partition, no two of them with the same key.
+    /// In a share group, records that are retried may come from several.
     ///
     /// If it fails as a whole, the batch is split until the record at fault stands alone, and the others use no attempt.
     pub fn batch<T, F, A, E>(handle: impl Fn(Vec<Record<T>>) -> F + Send + Sync + 'static) -> Self

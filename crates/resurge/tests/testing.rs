@@ -135,3 +135,18 @@ fn under_exactly_once_it_gives_what_was_committed() {
         ["a", "a", "b"].into_iter().fold(Trial::new(consumer), |trial, key| trial.send(order(key, ""))).run().unwrap();
     assert_eq!((report.outputs.len(), report.dead_letters.len(), report.pending), (1, 2, 0));
 }
+
+#[test]
+fn a_share_group_can_be_tried_with_and_without_a_retry_topic() {
+    for (layout, counts) in [(resurge::Layout::Journal, "1"), (resurge::Layout::None, "3")] {
+        let handle = async |record: Record| {
+            anyhow::ensure!(record.key() == Some(b"good"), "{}", record.delivery_count().unwrap());
+            Ok(())
+        };
+        let consumer = consumer().group_type(resurge::GroupType::Share).ordering(resurge::Ordering::None);
+        let consumer = consumer.settings(|settings| settings.retry.layout = Some(layout)).topic("orders", handle);
+        let report = Trial::new(consumer).send(order("bad", "")).send(order("good", "")).run().unwrap();
+        assert_eq!(calls(&report), [(0, 0, "retry"), (0, 1, "ok"), (1000, 0, "retry"), (3000, 0, "retry")]);
+        assert_eq!((report.dead_letters[0].header("resurge.message"), report.pending), (Some(counts), 0));
+    }
+}

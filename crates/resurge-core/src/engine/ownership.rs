@@ -403,6 +403,8 @@ impl Engine {
             unsettled.into_iter().for_each(|source| self.notify(Notice::Uncommitted(source)));
             self.disown(ownership);
         }
+        let unparked = self.shares.iter().filter(|_| self.stopping.is_some()).flat_map(|it| it.outbox.sources());
+        unparked.collect::<Vec<_>>().into_iter().for_each(|source| self.notify(Notice::Uncommitted(source)));
         self.redivide();
         if self.hand_over.take().is_some_and(|hand_over| hand_over.releases) {
             self.actions.push_back(Action::Release);

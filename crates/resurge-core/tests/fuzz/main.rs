@@ -56,6 +56,7 @@ fn no_line_from_a_child_is_a_success_unless_it_says_so() {
 #[test]
 fn no_journal_panics_its_reader_or_has_a_record_called_twice() {
     let entries = "1 claim 1 t g\n1 parked 0 0 - 5 42 -1\n1 parked 0 1 1 5 42 -1 9 3 2 1 7 0 due 8 A B 1 m\n\
-        1 parked 0 2 - 5 43 0 9 3 2 1 7 3 named 1\n1 parked 0 3 - 5 44 0 9 3 2 1 7 0 expired 2\n1 claim 2 t g\n1 done 5 0 2";
+        1 parked 0 2 - 5 43 0 9 3 2 1 7 3 named 1\n1 parked 0 3 - 5 44 0 9 3 2 1 7 0 expired 2\n1 claim 2 t g\n1 done 5 0 2\n\
+        1 request 9 88 77 3 2 - 5 42 -1 9 3 2 1 7 0 due 8 A B 1 m\n1 withdrawal 88";
     mutate(targets::journal, &[entries.replace(' ', "\t").as_bytes()]);
 }

@@ -20,6 +20,10 @@ pub(super) struct Custody {
     pub deliveries: BTreeMap<Position, (Time, u16)>,
     /// A fault may have left a second copy of any record that was acquired by then.
     pub disturbed_until: Time,
+    /// Of those that it has let go, the ones whose place the latest event may have taken.
+    pub endangered: Vec<Position>,
+    /// Where each record's requests are.
+    requests: BTreeMap<Position, Vec<(PartitionId, i64)>>,
     inboxes: BTreeMap<PartitionId, Inbox>,
 }
 
@@ -40,6 +44,7 @@ impl Custody {
     }
 
     pub fn apply(&mut self, Conditions { plan, clocks_differ, .. }: Conditions<'_>, now: Time, event: &Event) {
+        let mut endangered = Vec::new();
         match *event {
             Event::Acquired(_, position, count) => {
                 let (_, highest) = self.deliveries.entry(position).or_insert((now, count));
@@ -47,44 +52,57 @@ impl Custody {
             }
             // A new owner whose clock is ahead takes an inherited stand-in to be due.
             Event::Assigned(..) if clocks_differ => self.disturbed_until = self.disturbed_until.max(now),
-            Event::Acknowledged(position, Ack::Accept | Ack::Reject) => _ = self.let_go.insert(position),
+            Event::Acknowledged(position, Ack::Accept | Ack::Reject) => {
+                self.let_go.insert(position);
+                endangered.push(position);
+            }
             Event::Fault(until) => self.disturbed_until = self.disturbed_until.max(until),
             Event::Disrupted(_) | Event::FellOut(_) => self.disturbed_until = self.disturbed_until.max(now),
-            Event::Committed(id, ref commit) => self.inboxes.entry(id).or_default().commit = decode(commit),
+            Event::Committed(id, ref commit) => {
+                let inbox = self.inboxes.entry(id).or_default();
+                let base = std::mem::replace(&mut inbox.commit, decode(commit)).base();
+                endangered.extend(inbox.requests.range(base..).map(|(_, record)| *record));
+            }
             Event::Trimmed(id, before) => {
                 let inbox = self.inboxes.entry(id).or_default();
-                inbox.readable.retain(|&position, _| position >= before);
-                inbox.journal.trim(before);
+                let trimmed = inbox.readable.extract_if(..before, |_, _| true).map(|(position, _)| position);
+                endangered.extend(trimmed.chain(inbox.journal.trim(before).drops).map(|it| inbox.requests[&it]));
             }
             Event::Appended(id, ref record) => {
                 let inbox = self.inboxes.entry(id).or_default();
-                inbox.journal.append(record, (&plan.topics[id.topic].name, &plan.settings.consumer_group()));
-                let withdrawn = match Entry::decode(&record.payload, Time::MAX) {
+                let change =
+                    inbox.journal.append(record, (&plan.topics[id.topic].name, &plan.settings.consumer_group()));
+                let nonce = match Entry::decode(&record.payload, Time::MAX) {
                     Ok(Entry::Withdrawal(nonce)) => Some(nonce),
                     Ok(Entry::Request(request)) => {
-                        inbox.requests.insert(record.offset, Position::of_request(id, &request));
+                        let source = Position::of_request(id, &request);
+                        self.requests.entry(source).or_default().push((id, record.offset));
+                        inbox.requests.insert(record.offset, source);
                         inbox.readable.insert(record.offset, request.stand_in);
                         request.withdraws
                     }
                     _ => None,
                 };
-                inbox.readable.retain(|_, nonce| withdrawn.is_none() || *nonce != withdrawn);
+                let withdrawn = nonce.map(|nonce| inbox.readable.extract_if(.., move |_, own| *own == Some(nonce)));
+                let gone = withdrawn.into_iter().flatten().map(|(position, _)| position).chain(change.drops);
+                endangered.extend(gone.map(|position| inbox.requests[&position]));
             }
             _ => {}
         }
+        endangered.retain(|position| self.let_go.contains(position));
+        self.endangered = endangered;
     }
 
     pub fn is_disturbed(&self, position: Position) -> bool {
         self.deliveries.get(&position).is_none_or(|&(first, _)| first <= self.disturbed_until)
     }
 
-    /// The records that a new owner of the retry topics would call.
-    pub fn kept(&self) -> BTreeSet<Position> {
-        let kept = |inbox: &Inbox| {
-            let requested = inbox.readable.keys().filter(|&&position| !covers(&inbox.commit, position));
-            Vec::from_iter(requested.chain(inbox.journal.parked.keys()).map(|position| inbox.requests[position]))
-        };
-        self.inboxes.values().flat_map(kept).collect()
+    /// Whether a new owner of the retry topics would call the record.
+    pub fn keeps(&self, record: Position) -> bool {
+        self.requests.get(&record).into_iter().flatten().any(|(id, position)| {
+            let Inbox { readable, commit, journal, .. } = &self.inboxes[id];
+            (readable.contains_key(position) && !covers(commit, *position)) || journal.parked.contains_key(position)
+        })
     }
 
     /// The records that a new owner of this partition finds named.

@@ -12,7 +12,6 @@ use resurge_core::time::{Human, Time};
 use resurge_core::verdict::{Reason, Verdict};
 
 use super::Breach;
-use super::custody::Custody;
 use super::facts::{Facts, Guard, covers, failure_in};
 use crate::history::{Ending, Event, Named, Position};
 
@@ -57,17 +56,14 @@ fn unended<'a>(facts: &'a Facts<'_>, partition: PartitionId) -> impl Iterator<It
 /// A record that hasn't ended is in the journal or is left out of the commit, and nothing is dropped unless a setting says so.
 pub(super) fn no_loss(facts: &Facts<'_>, _: Time, event: Option<&Event>) -> Checked {
     match (event, &facts.incoming) {
-        (Some(event), _)
-            if let Some(custody) = &facts.custody
-                && (Custody::is_about_inbox(event) || matches!(event, Event::Acknowledged(..))) =>
+        (Some(Event::Acknowledged(..) | Event::Committed(..) | Event::Appended(..) | Event::Trimmed(..)), _)
+            if let Some(custody) = &facts.custody =>
         {
-            let kept = custody.kept();
-            let mut owed =
-                facts.partitions.keys().flat_map(|&id| unended(facts, id)).filter(|it| custody.let_go.contains(it));
-            let lost = owed.find(|position| !kept.contains(position));
+            let is_owed = |it: &&Position| facts.partitions[&it.partition].unended.contains(&it.offset);
+            let lost = custody.endangered.iter().filter(is_owed).find(|&&position| !custody.keeps(position));
             require!(
                 lost.is_none(),
-                lost,
+                lost.copied(),
                 "is acknowledged, and is neither handled, dead-lettered nor in the retry topic"
             );
         }
@@ -404,7 +400,8 @@ pub(super) fn never_silently_stuck(facts: &Facts<'_>, now: Time, event: Option<&
                 let is_acknowledged = facts.custody.as_ref().is_some_and(|custody| custody.let_go.contains(&position));
                 require!(is_committed || is_acknowledged, position, "was never committed or acknowledged");
             }
-            let kept = facts.custody.iter().flat_map(Custody::kept).next();
+            let kept =
+                facts.custody.as_ref().and_then(|it| facts.records.keys().copied().find(|&record| it.keeps(record)));
             require!(kept.is_none(), kept, "is still in the retry topic");
             for (&partition, facts) in &facts.partitions {
                 let parked = facts.journal.parked.keys().next().map(|&offset| Position { partition, offset });

@@ -5,5 +5,6 @@ mod crashes;
 mod found;
 mod outages;
 mod parking;
+mod shares;
 mod support;
 mod transactions;

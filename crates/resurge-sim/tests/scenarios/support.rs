@@ -28,7 +28,8 @@ type Script = Box<dyn FnMut(Duration, &Delivery) -> Option<Failure>>;
 
 /// Answers each record with the verdict that its value names, unless the script has a failure for it.
 ///
-/// `hang` is never answered, `kill` kills the member, `whole` fails its batch as a whole, and `emit` emits a kilobyte.
+/// `hang` is never answered, `slow` takes 40 s, `second` takes one,
+/// `kill` kills the member, `whole` fails its batch as a whole, and `emit` emits a kilobyte.
 #[derive(Default)]
 pub struct ByValue {
     pub script: Option<Script>,
@@ -65,7 +66,11 @@ impl Handlers for ByValue {
             [] => self.answer(now, &call.delivery),
             _ => Outcome::Each(deliveries().map(|delivery| self.answer(now, delivery)).collect()),
         };
-        Some((if has("hang") { Duration::MAX } else { Duration::from_millis(1) }, outcome))
+        let times = [("hang", Duration::MAX), ("slow", seconds(40)), ("second", seconds(1))];
+        Some((
+            times.into_iter().find(|(word, _)| has(word)).map_or(Duration::from_millis(1), |(_, time)| time),
+            outcome,
+        ))
     }
 
     fn is_fatal(&mut self) -> bool {
@@ -97,7 +102,12 @@ impl Run {
             fetch_records: 100,
             trims_straggle: false,
         };
-        let mut world = World::new(Broker::new(&[2], Protocol::Incremental), timing, ByValue::default(), 0);
+        let mut world = World::new(
+            Broker::new(&vec![2; settings.topics.len()], Protocol::Incremental),
+            timing,
+            ByValue::default(),
+            0,
+        );
         let plan = Arc::new(Plan::new(settings).unwrap());
         let member = world.start_member(plan.clone(), Duration::ZERO);
         let mut run = Self { member, world, plan, clocks_differ: false };

@@ -105,7 +105,11 @@ impl Template {
 
     pub fn batch_request(&self, records: &[Record]) -> Request<Full<Bytes>> {
         let body = write_batch(records.iter().map(Record::delivery));
-        self.post(self.headers_for(&records[0]), HeaderValue::from_static("application/json"), body.into())
+        let mut headers = self.headers_for(&records[0]);
+        if records.iter().any(|record| record.partition() != records[0].partition()) {
+            headers.remove(PARTITION);
+        }
+        self.post(headers, HeaderValue::from_static("application/json"), body.into())
     }
 
     /// The request, and the bytes that the record's key and headers take in it.

@@ -72,6 +72,12 @@ impl Outbox {
         self.pending.is_empty()
     }
 
+    /// The partitions whose records it has.
+    pub fn sources(&self) -> impl Iterator<Item = Arc<Source>> {
+        let sources = self.pending.values().filter_map(|pending| Some(&pending.record.as_ref()?.0));
+        BTreeMap::from_iter(sources.map(|source| ((&source.topic, source.partition), source.clone()))).into_values()
+    }
+
     fn first_failing(&self, topic: usize) -> Option<(&(usize, AppendId), &String)> {
         self.failing.range((topic, AppendId(0))..(topic + 1, AppendId(0))).next()
     }
