@@ -7,7 +7,7 @@ use crate::plan::{Plan, TopicPlan, require};
 use crate::settings::{GiveUp, Guarantee, Isolation, Ordering, Problem, Settings, Share, Start};
 use crate::time::Human;
 
-/// How many members of the share group each process runs. A member can't poll while it holds a record.
+/// How many members of the share group a process runs at most. A member can't poll while it holds a record.
 pub const POLLERS: usize = 4;
 
 /// Any partition of a share group's retry topic takes any record, so this many processes can share the retries.
@@ -54,6 +54,12 @@ impl ShareFacts {
             lock: share.lock.unwrap_or(self.lock),
             delivery_limit: share.delivery_limit.unwrap_or(self.delivery_limit),
         }
+    }
+
+    /// How many pollers a process uses. When it dies, their polls wait on at the broker, and each may take what the one
+    /// before it has lost. So one death costs a record up to this many deliveries, and must leave it another.
+    pub fn pollers(&self) -> usize {
+        POLLERS.min(usize::from(self.delivery_limit) - 1)
     }
 
     /// With no retry topic, for how long calls start and waits last. That leaves each call half of the lock, and the

@@ -170,3 +170,31 @@ fn a_new_group_gets_the_backlog_and_no_aborted_record_unless_it_says_otherwise()
     assert!(new.all().iter().all(|(key, _)| key == "new") && all.all().iter().all(|(key, _)| key != "aborted"));
     [early, late].into_iter().for_each(Running::stop);
 }
+
+/// The polls of a dead process wait on at the broker, and each may take what the one before it has lost.
+#[test]
+fn one_death_leaves_a_delivery_at_the_lowest_limit() {
+    let topic = Topic::new(1);
+    let pid = Arc::new(AtomicU32::new(0));
+    let victim = pid.clone();
+    let server = Server::start(move |call| match victim.load(Ordering::Relaxed) {
+        pid if pid == 0 || call.offset == 0 => reply(200),
+        pid => {
+            testbed::process::signal(pid, "KILL");
+            reply(500).never()
+        }
+    });
+    let settings = "[share]\ndelivery_limit = 2\n[kafka]\n'session.timeout.ms' = 2000\n'heartbeat.interval.ms' = 100";
+    let mut member = topic.share(&server, settings);
+    pid.store(member.pid(), Ordering::Relaxed);
+    topic.produce(0..1);
+    eventually("it has joined", || server.handled().len() == 1);
+    // Time for any other poller to join as well.
+    std::thread::sleep(millis(2000));
+    topic.produce(1..2);
+    eventually("it dies", || member.has_ended());
+    pid.store(0, Ordering::Relaxed);
+    let _member = topic.share(&server, settings);
+    assert!(topic.assert_share_drained(|| server.handled()).is_empty());
+    assert_eq!(delivery_counts(&server.calls_for(1)), [1, 2]);
+}

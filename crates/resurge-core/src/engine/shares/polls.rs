@@ -121,7 +121,8 @@ impl Engine {
             && !self.isolation.excludes_others()
             && self.memory.may_acquire(leased() + shares.outbox.cost);
 
-        for (number, poller) in shares.pollers.iter_mut().enumerate().filter(|(_, poller)| poller.unsettled == 0) {
+        let pollers = shares.pollers.iter_mut().take(shares.facts.map_or(0, |facts| facts.pollers()));
+        for (number, poller) in pollers.enumerate().filter(|(_, poller)| poller.unsettled == 0) {
             let is_outdated = match &poller.polled[..] {
                 [] => is_hungry && wanted.clone().next().is_some(),
                 polled => polled.iter().any(|&it| is_barred(it)) || wanted.clone().any(|it| !polled.contains(&it)),
