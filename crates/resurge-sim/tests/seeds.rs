@@ -43,3 +43,8 @@ fn a_parked_record_that_the_source_has_deleted_keeps_the_due_time_in_its_map() {
 fn status_names_the_calls_that_wait_to_be_named() {
     assert!(run_all(388_999..389_000).is_ok());
 }
+
+#[test]
+fn a_process_that_takes_no_records_leaves_its_partitions_to_the_others() {
+    assert!(run_all(SHARE + 7871..SHARE + 7872).is_ok());
+}

@@ -200,8 +200,9 @@ impl Engine {
                 partition.set_standing(id.entry, Standing::GivenUp { reason, rule });
                 let notice = Notice::Skipped(partition.incident(id.entry, attempts), reason);
                 self.counters.skipped += 1;
-                self.finish(id);
+                // First, since the log is all that is left of it.
                 self.notify(notice);
+                self.finish(id);
             }
             GiveUp::Hold => {
                 partition.set_standing(id.entry, Standing::GivenUp { reason, rule });

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::requests::StandIn;
-use super::{Ack, Acquired, shares};
+use super::{Ack, Acquired, Poller, shares};
 use crate::engine::entry::{Entry, Phase, Trouble};
 use crate::engine::guard::Guard;
 use crate::engine::journal::Journal;
@@ -99,11 +99,16 @@ impl Engine {
     /// Takes the one batch that a poller was asked for.
     pub fn handle_acquired(&mut self, poller: usize, batch: impl IntoIterator<Item = Acquired>) {
         let shares = shares!(self);
-        (shares.pollers[poller].polled, shares.poll_error) = (Vec::new(), None);
+        (shares.pollers[poller].is_polling, shares.poll_error) = (false, None);
         for Acquired { partition: id, delivery_count, records, unreadable } in batch {
             let shares = shares!(self);
             let source = shares.source(&self.plan, id);
-            shares.pollers[poller].unsettled += records.len() + unreadable.len();
+            let Poller { unsettled, subscribed, .. } = &mut shares.pollers[poller];
+            *unsettled += records.len() + unreadable.len();
+            // An order to leave that has crossed this batch is not carried out.
+            if !subscribed.contains(&id.topic) {
+                subscribed.push(id.topic);
+            }
             for (offset, error) in unreadable {
                 shares!(self).acknowledge(poller, (id, offset), Ack::Release, self.now);
                 self.notify(Notice::Unreadable(source.clone(), offset, error));

@@ -90,8 +90,9 @@ pub(super) struct Shares {
 
 #[derive(Default)]
 struct Poller {
-    /// The topics that it was asked for a batch from.
-    polled: Vec<usize>,
+    /// The topics that it is in the group for.
+    subscribed: Vec<usize>,
+    is_polling: bool,
     /// How many of its records have no acknowledgement yet.
     unsettled: usize,
     acks: Vec<(PartitionId, i64, Ack)>,

@@ -123,13 +123,19 @@ impl Engine {
 
         let pollers = shares.pollers.iter_mut().take(shares.facts.map_or(0, |facts| facts.pollers()));
         for (number, poller) in pollers.enumerate().filter(|(_, poller)| poller.unsettled == 0) {
-            let is_outdated = match &poller.polled[..] {
-                [] => is_hungry && wanted.clone().next().is_some(),
-                polled => polled.iter().any(|&it| is_barred(it)) || wanted.clone().any(|it| !polled.contains(&it)),
+            let subscribed = &poller.subscribed;
+            let topics = if poller.is_polling {
+                let lacks_one = wanted.clone().any(|it| !subscribed.contains(&it));
+                (lacks_one || subscribed.iter().any(|&it| is_barred(it))).then(|| wanted.clone().collect())
+            } else if is_hungry && wanted.clone().next().is_some() {
+                Some(wanted.clone().collect())
+            } else {
+                // A member that stays without polling keeps its partitions from the other processes.
+                subscribed.iter().any(|&it| obstacle(it).is_some_and(|it| it != Obstacle::Queue)).then(Vec::new)
             };
-            if is_outdated {
-                poller.polled = wanted.clone().collect();
-                self.actions.push_back(Action::Poll(number, poller.polled.clone()));
+            if let Some(topics) = topics {
+                (poller.is_polling, poller.subscribed) = (!topics.is_empty(), topics);
+                self.actions.push_back(Action::Poll(number, poller.subscribed.clone()));
             }
         }
     }
