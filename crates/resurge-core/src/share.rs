@@ -102,7 +102,8 @@ pub(crate) fn check(settings: &Settings, topics: &[TopicPlan]) -> Result<(), Pro
         let help = r#"write group_type = "share", or remove it"#;
         return require(*share == Share::default(), &[], "share", "it is for share groups", help);
     }
-    let (message, help) = ("a share group hands records out in no order", r#"write ordering = "none""#);
+    let (message, help) =
+        ("a share group hands records out in no order", r#"write ordering = "none", or pass --ordering none"#);
     require(*ordering == Ordering::None, &[], "ordering", message, help)?;
     let (message, help) = ("a share group's acknowledgements can't join a transaction", "remove it, or `group_type`");
     require(*guarantee == Guarantee::AtLeastOnce, &[], "guarantee", message, help)?;
@@ -124,7 +125,7 @@ pub(crate) fn check(settings: &Settings, topics: &[TopicPlan]) -> Result<(), Pro
 fn check_without_journal(settings: &Settings, topic: &TopicPlan) -> Result<(), Problem> {
     let needs = |is_set: bool, table, key, what: &str| {
         let message = format!("in a share group {what} needs a retry topic");
-        require(!is_set, &[table], key, &message, r#"remove it, or layout = "none""#)
+        require(!is_set, &[table], key, &message, r#"remove it, or write layout = "journal""#)
     };
     let keeps = topic.policy.ladders().any(|ladder| matches!(ladder.give_up, GiveUp::Hold | GiveUp::Stop));
     needs(keeps, "retry", "give_up", "keeping a record that is given up")?;
@@ -137,6 +138,6 @@ fn check_timeout(settings: &Settings, topic: &TopicPlan, lock: Duration) -> Resu
     let fits = topic.journal.is_some() || topic.handler.timeout.is_none_or(|timeout| timeout <= lock / 2);
     let is_own = settings.topic.get(&*topic.name).is_some_and(|own| own.handler.timeout.is_some());
     let table: &[&str] = if is_own { &["topic", &topic.name, "handler"] } else { &["handler"] };
-    let message = format!("with no retry topic a call gets half of the group's lock, which is {}", Human(lock));
+    let message = format!("with no retry topic a call gets {}, half of the group's lock", Human(lock / 2));
     require(fits, table, "timeout", &message, r#"lower it, raise share.lock, or remove layout = "none""#)
 }

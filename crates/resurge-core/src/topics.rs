@@ -122,8 +122,8 @@ pub fn stranded(plan: &Plan, id: PartitionId, map: &ProgressMap) -> Option<Strin
 /// Says that a share group's records wait in a retry topic which `plan` doesn't read.
 pub fn stranded_requests(topic: &str) -> String {
     format!(
-        "records of this group wait in the retry topic {topic}, which this configuration doesn't read; finish them with \
-         `resurge run --drain`, under retry.layout = \"journal\" and retry.topic = \"{topic}\""
+        "records of this group may wait in the retry topic {topic}, which this configuration doesn't read; finish them \
+         with `resurge run --drain`, under retry.layout = \"journal\" and retry.topic = \"{topic}\""
     )
 }
 
@@ -163,11 +163,17 @@ impl Needed {
         }
         let limit =
             facts.message_bytes().filter(|&limit| limit < self.source_message_bytes + HEADER_BYTES_MAX as u64)?;
-        Some(Flaw::Doubtful(format!(
-            "the {role} topic {name} takes {limit} bytes, which leaves no room for headers on its source's largest \
-             records, and one that doesn't fit holds up its key; raise its max.message.bytes to {}",
-            self.message_bytes()
-        )))
+        let text = |harm| {
+            format!(
+                "the {role} topic {name} takes {limit} bytes, which leaves no room for headers on its source's largest \
+                 records, and one that doesn't fit {harm}; raise its max.message.bytes to {}",
+                self.message_bytes()
+            )
+        };
+        Some(match role {
+            Role::Retry if !self.mirrors_source => Flaw::Unsafe(text("could be archived unseen")),
+            _ => Flaw::Doubtful(text("holds up its key")),
+        })
     }
 
     fn check_journal(&self, facts: &TopicFacts) -> Option<Flaw> {

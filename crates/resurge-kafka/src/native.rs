@@ -269,7 +269,13 @@ impl Event {
     /// Passes a log line or an error on to `tracing`, and ignores other events.
     pub fn log(&self) {
         if self.kind() == sys::RD_KAFKA_EVENT_ERROR {
-            return tracing::warn!(target: "resurge::kafka", "{}", self.error());
+            let remedy = match self.code() {
+                Code::RD_KAFKA_RESP_ERR_INCONSISTENT_GROUP_PROTOCOL => {
+                    "; a share group has this name, or its members use another assignor: stop them, or name another group"
+                }
+                _ => "",
+            };
+            return tracing::warn!(target: "resurge::kafka", "{}{remedy}", self.error());
         }
         let (mut facility, mut text, mut level) = (ptr::null(), ptr::null(), 0);
         // SAFETY: the event is live. Unless it is a log line, the pointers stay null.

@@ -110,7 +110,8 @@ pub fn run(file: &FileOption, arguments: Reporting) -> anyhow::Result<()> {
 }
 
 fn describe<'a>(topic: &'a TopicPlan, share: Option<ShareFacts>) -> Topic {
-    let park_after = topic.journal.as_ref().map(|journal| journal.park_after);
+    // A share group's record can't wait under its lock.
+    let park_after = topic.journal.as_ref().map(|it| if share.is_some() { Duration::ZERO } else { it.park_after });
     let released = share.filter(|_| topic.journal.is_none());
     let timeline = |ladder: &Ladder, verdict| match released {
         Some(facts) => releases(ladder, verdict, facts),
@@ -212,13 +213,13 @@ fn print(out: &mut impl Write, topic: &Topic, share: Option<Share>) -> io::Resul
         writeln!(out, "  it pauses rather than dead-letter more than {limit} of its last {LIMIT_WINDOW} records")?;
     }
     writeln!(out)?;
-    topic.verdicts.iter().try_for_each(|timeline| print_timeline(out, timeline))?;
+    topic.verdicts.iter().try_for_each(|timeline| print_timeline(out, timeline, share.is_some()))?;
     for (rule, number) in topic.rules.iter().zip(1..) {
         let status = Some(format!("status is in {:?}", rule.status)).filter(|_| !rule.status.is_empty());
         let conditions: Vec<_> =
             status.into_iter().chain(rule.error.as_ref().map(|name| format!("error is {name:?}"))).collect();
         writeln!(out, "\n  rule {number}, when {}:", conditions.join(" and "))?;
-        rule.verdicts.iter().try_for_each(|timeline| print_timeline(out, timeline))?;
+        rule.verdicts.iter().try_for_each(|timeline| print_timeline(out, timeline, share.is_some()))?;
     }
     writeln!(out)
 }
@@ -238,10 +239,10 @@ fn print_outage(out: &mut impl Write, Outage { keys, probe_ms, limit_ms }: &Outa
     }
 }
 
-fn print_timeline(out: &mut impl Write, timeline: &Timeline) -> io::Result<()> {
+fn print_timeline(out: &mut impl Write, timeline: &Timeline, is_share: bool) -> io::Result<()> {
     let Timeline { verdict, waits, .. } = timeline;
     let end = match timeline.give_up {
-        None if *verdict == Verdict::Ok => "commit".to_owned(),
+        None if *verdict == Verdict::Ok => if is_share { "accept" } else { "commit" }.to_owned(),
         None | Some(GiveUp::Stop) => "shut down in order; the record stays pending".to_owned(),
         Some(GiveUp::DeadLetter) => {
             format!("dead-letter to {}", timeline.dead_letter_topic.as_deref().unwrap_or_default())

@@ -56,7 +56,7 @@ fn slow_calls_timeouts_and_long_waits_do_not_cost_the_membership() {
 
 #[test]
 fn under_churn_and_delayed_commits_offsets_never_fall_and_nothing_repeats() {
-    let broker = OwnCluster::start(1, true);
+    let (_turn, broker) = (heavy(), OwnCluster::start(1, true));
     let (proxy, commits) = (Proxy::start(&broker), Log::new());
     let (add, mut count) = (commits.adder(), 0);
     proxy.follow(move |key| {

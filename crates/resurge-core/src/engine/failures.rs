@@ -54,11 +54,13 @@ impl Engine {
             && guard.gives_way(&history)
             && (guard.is_out_of_reach || partition.has_follower(id.entry));
         let is_free = guard.is_open() && !gives_way;
-        let step = self.step(topic, (verdict, rule), &failure, is_free, &mut history);
+        let mut step = self.step(topic, (verdict, rule), &failure, is_free, &mut history);
 
         let partition = self.partitions.expect(id.ownership);
         let is_last = !is_free && partition.lease().is_some_and(|lease| lease.is_last_chance);
-        let step = if is_last && matches!(step, Step::Wait(_)) { Step::GiveUp(Reason::Exhausted) } else { step };
+        if is_last && matches!(step, Step::Wait(_)) {
+            (step, history.attempts) = (Step::GiveUp(Reason::Exhausted), attempt);
+        }
         partition.discharge(id.entry, &mut self.memory);
         let trouble = partition.ledger[id.entry].troubled();
         let first = trouble.failures.take().map_or_else(|| failure.clone(), |(first, _)| first);

@@ -48,7 +48,11 @@ impl fmt::Display for Refusal {
             Self::Foreign => write!(f, "holds records that resurge didn't write; name another topic in retry.topic"),
             Self::Newer => write!(f, "was written by a later release of resurge; run that release"),
             Self::Another(topic, group) => {
-                write!(f, "belongs to the topic {topic:?} and the group {group:?}; name another topic in retry.topic")
+                write!(
+                    f,
+                    "belongs to the topic {topic:?} and the group {group:?}; name another topic in retry.topic, "
+                )?;
+                write!(f, "or another group if this one had another group_type")
             }
         }
     }

@@ -113,7 +113,7 @@ impl<H: Handlers> World<H> {
                 // One slow write holds up its whole transaction, or outlasts a lock.
                 if self.has_transactions() {
                     self.hinder(lasts);
-                } else if self.is_share() {
+                } else if self.is_share() || self.members.is_empty() {
                     self.record(Event::Fault(self.troubles.aftermath));
                 }
             }

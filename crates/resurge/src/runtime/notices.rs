@@ -100,7 +100,7 @@ fn log(notice: &Notice) {
             error!(partition = %source, "about {count} parked records were deleted from the retry topic, and are lost; the source may still have them");
         }
         Notice::WriteFailed(source, offset, topic, error) => {
-            error!(position = %format_args!("{source}@{offset}"), %topic, %error, "a write failed; the record's key waits while it is sent again");
+            error!(position = %format_args!("{source}@{offset}"), %topic, %error, "a write failed; its record waits while it is sent again");
         }
         Notice::CommitFailed(error) if error.kind == CommitErrorKind::Rebalancing => {
             debug!(error = %error.text, "a commit met a rebalance");
@@ -141,7 +141,7 @@ fn log(notice: &Notice) {
             warn!(partition = %source, records, delivery_count, "delivered again, so they are parked before any call");
         }
         Notice::LastDelivery(source, offset) => {
-            error!(position = %format_args!("{source}@{offset}"), "the broker archives it while its write fails; it is lost if this process ends before that succeeds");
+            error!(position = %format_args!("{source}@{offset}"), "its write fails at its last delivery; it is archived with no copy if this process ends before that succeeds");
         }
         Notice::Unreadable(source, offset, error) => {
             error!(position = %format_args!("{source}@{offset}"), %error, "it can't be read, and is released; the broker archives it at the delivery limit");

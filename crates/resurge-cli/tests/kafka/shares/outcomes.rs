@@ -198,3 +198,54 @@ fn one_death_leaves_a_delivery_at_the_lowest_limit() {
     assert!(topic.assert_share_drained(|| server.handled()).is_empty());
     assert_eq!(delivery_counts(&server.calls_for(1)), [1, 2]);
 }
+
+#[test]
+fn restarts_use_no_delivery_while_the_retry_topic_takes_no_writes() {
+    let topic = Topic::new(1);
+    topic.create_retry_topic(1, &[]);
+    topic.produce(0..1);
+    let server = Server::start(|call| ok_if(call.attempt > 1, 500));
+    // Every write takes a millisecond or more to arrive, and so is too old.
+    let allow_age = |age: u64| {
+        topic.tool(
+            "ConfigCommand",
+            &format!("--alter --topic {} --add-config message.timestamp.before.max.ms={age}", topic.retry),
+        )
+    };
+    allow_age(0);
+    let settings = format!("[retry]\n{QUICK}");
+    let mut member = topic.share(&server, &settings);
+    let problem = || member.share_status("problem").as_str().unwrap_or_default().to_owned();
+    eventually("it says why it takes nothing", || problem().contains("to its retry topic fails"));
+    member.stop();
+    allow_age(3_600_000);
+    let _member = topic.share(&server, &settings);
+    assert!(topic.assert_share_drained(|| server.handled()).is_empty());
+    assert_eq!(delivery_counts(&server.calls()), [1, 1]);
+}
+
+#[test]
+fn a_slow_call_ends_its_record_though_its_stand_in_is_too_large() {
+    let topic = Topic::new(1);
+    let server = Server::start(|call| reply(200).after(if call.offset == 1 { 1500 } else { 0 }));
+    let member = topic.share(&server, "");
+    topic.produce(0..1);
+    eventually("it has started", || server.handled().len() == 1);
+    topic.tool("ConfigCommand", &format!("--alter --topic {} --add-config max.message.bytes=2000", topic.retry));
+    let noise = String::from_iter(std::iter::repeat_with(fastrand::alphanumeric).take(20_000));
+    topic.produce_with(&[], [(0, noise, Vec::new())]);
+    member.wait_for_log("a write failed");
+    topic.produce(2..3);
+    assert!(topic.assert_share_drained(|| server.handled()).is_empty());
+    assert_eq!(delivery_counts(&server.calls()), [1, 1, 1]);
+}
+
+#[test]
+fn a_dead_letter_names_the_last_call_where_only_deliveries_ran_out() {
+    let topic = Topic::new(1);
+    topic.produce(0..1);
+    let server = Server::start(|_| reply(503));
+    let _member = topic.share(&server, &format!("[share]\ndelivery_limit = 3\n[retry]\nlayout = 'none'\n{QUICK}"));
+    assert_eq!(summaries(&topic.assert_share_drained(|| server.handled())), ["0 exhausted 3"]);
+    assert_eq!(server.attempts_for(0), [1, 2, 3]);
+}

@@ -21,13 +21,19 @@ fn what_conflicts_with_the_brokers_or_the_group_is_refused() {
     assert_refused(topic.share(&server, "[share]\nlock = '10m'"), "change share.lock, or the brokers' bounds");
     let (settings, handler) =
         (format!("{SHARE}\n[retry]\nlayout = 'none'"), format!("url = '{}'\ntimeout = '20s'", server.url));
-    assert_refused(topic.run_with(&settings, &handler), "half of the group's lock, which is 30s");
+    assert_refused(topic.run_with(&settings, &handler), "gets 15s, half of the group's lock");
+    topic.create(&format!("{}-small", topic.name), 1, &[("retention.ms", "-1"), ("max.message.bytes", "100000")]);
+    assert_refused(topic.share(&server, "[retry]\ntopic = '{topic}-small'"), "raise its max.message.bytes");
 
     let (taken, own_journal) = (Topic::new(1), "[retry]\ntopic = '{topic}-shared'");
     let consumer = taken.run(&server, "");
     eventually("it has joined", || consumer.owned() == 1);
     assert_refused(taken.share(&server, own_journal), "no consumer group may have that name");
-    assert_refused(taken.share(&server, ""), "name another topic in retry.topic");
+
+    let former = Topic::new(1);
+    let consumer = former.run(&server, "");
+    eventually("it has claimed its journal", || consumer.owned() == 1 && former.journal_size() > 0);
+    assert_refused(former.share(&server, ""), "another group if this one had another group_type");
 }
 
 #[test]

@@ -32,7 +32,7 @@ pub fn heavy() -> MutexGuard<'static, ()> {
 pub struct OwnCluster {
     pub cluster: Cluster,
     pub port: u16,
-    _turn: MutexGuard<'static, ()>,
+    _turn: Option<MutexGuard<'static, ()>>,
 }
 
 impl OwnCluster {
@@ -43,7 +43,7 @@ impl OwnCluster {
 
     pub fn with(nodes: u16, proxied: bool, properties: &'static str) -> Self {
         static PORT: AtomicU16 = AtomicU16::new(19200);
-        let (turn, port) = (heavy(), PORT.fetch_add(20, Ordering::Relaxed));
+        let (turn, port) = ((nodes > 1).then(heavy), PORT.fetch_add(20, Ordering::Relaxed));
         let options = Options { nodes, proxy_port: proxied.then_some(port + 19), properties, ..Options::single(port) };
         Self {
             cluster: Cluster::start(&testbed::work_dir().join(format!("own-{port}")), &options).unwrap(),

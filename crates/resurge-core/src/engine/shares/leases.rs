@@ -176,10 +176,13 @@ impl Engine {
         };
         let Entry { record, trouble, .. } = &ledger[id.entry];
         let ack = if trouble.as_ref().is_some_and(|it| it.given_up.is_some()) { Ack::Reject } else { Ack::Accept };
-        match if lease.settled.is_empty() { None } else { lease.settled.remove(&id.entry) } {
-            None => shares!(self).acknowledge(lease.poller, (*partition, record.offset), ack, self.now),
-            Some(Some(stand_in)) => self.withdraw(stand_in),
-            Some(None) => {}
+        let position = (*partition, record.offset);
+        let poller = match if lease.settled.is_empty() { None } else { lease.settled.remove(&id.entry) } {
+            None => Some(lease.poller),
+            Some(stand_in) => stand_in.and_then(|stand_in| self.withdraw(stand_in)),
+        };
+        if let Some(poller) = poller {
+            shares!(self).acknowledge(poller, position, ack, self.now);
         }
     }
 
@@ -340,8 +343,12 @@ impl Engine {
             return;
         }
         partition.discharge(id.entry, &mut self.memory);
+        let earlier = partition.lease().map_or(0, |lease| lease.attempts);
         let trouble = partition.ledger[id.entry].troubled();
-        if trouble.failures.is_none() {
+        if trouble.failures.is_some() {
+            // Its call has used the delivery, if no attempt.
+            trouble.history.attempts = trouble.history.attempts.max(earlier + 1);
+        } else {
             let failure = Failure::new("DeliveryLimit", "its last delivery ended before it could be called").into();
             (trouble.failures, trouble.history.first_failure) = (Some((Clone::clone(&failure), failure)), self.now);
         }

@@ -67,7 +67,7 @@ pub struct ShareStatus {
     pub acknowledgement_failures: u64,
     /// Records that were acquired with a delivery count above 1.
     pub redelivered: u64,
-    /// Why it takes no new records of some topic, if it takes none.
+    /// What keeps it from taking the new records of some topic, or from retrying.
     pub problem: Option<String>,
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::leases::PATIENCE;
 use super::{Shares, shares};
-use crate::engine::{Action, Engine, Notice};
+use crate::engine::{Action, AppendId, Engine, Notice};
 use crate::time::Time;
 
 /// A retry topic that is another group's shows once it is read, and nothing may be parked there. A member that has
@@ -38,6 +38,8 @@ pub(super) struct Intake {
     /// Whether an outage needs new records to probe with.
     needs_probes: bool,
     pub acquired_at: Time,
+    /// The first write to its retry topic. While that fails, each restart would cost the same records a delivery.
+    trial: Option<AppendId>,
 }
 
 /// What a topic's partitions and leases hold.
@@ -70,12 +72,28 @@ impl Engine {
         stock
     }
 
+    /// Returns whether all that comes before a topic's first poll is done.
+    fn begin(&mut self, topic: usize) -> bool {
+        let shares = shares!(self);
+        let is_open = shares.facts.is_some() && self.now >= shares.opens_at;
+        if !is_open || self.plan.topics[topic].journal.is_none() {
+            return is_open;
+        }
+        if let Some(trial) = shares.topics[topic].intake.trial {
+            return !shares.outbox.has(trial);
+        }
+        if self.topics[topic].partition_count > 0 && self.stopping.is_none() && !self.plan.settings.drain {
+            shares!(self).topics[topic].intake.trial = Some(self.try_retry_topic(topic));
+        }
+        false
+    }
+
     /// Notes what keeps a topic from being polled, and returns whether it has records that have only just been queued.
     fn review_intake(&mut self, topic: usize) -> bool {
+        let has_begun = self.begin(topic);
         let (stock, guard, plan) = (self.stock(topic), &self.guards[topic], &self.plan.topics[topic]);
         let shares = shares!(self);
         let is_failing = stock.has_failing_write || shares.outbox.is_failing(topic);
-        let is_known = shares.facts.is_some() && (plan.journal.is_none() || self.topics[topic].partition_count > 0);
         let intake = &mut shares.topics[topic].intake;
         intake.queued_since = stock.has_ready_requests.then(|| intake.queued_since.unwrap_or(self.now));
         let queued_since = intake.queued_since.into_iter().chain(stock.leased_since).min();
@@ -85,8 +103,8 @@ impl Engine {
         let wants_probes = intake.needs_probes || has_no_probe || (may_reach && !stock.has_new_requests);
         intake.needs_probes = guard.is_open() && !stock.has_lease && wants_probes;
         intake.obstacle = match () {
-            () if !is_known || self.now < shares.opens_at => Some(Obstacle::Starting),
             () if is_failing => Some(Obstacle::FailingWrites),
+            () if !has_begun => Some(Obstacle::Starting),
             () if guard.is_tripped => Some(Obstacle::OverLimit),
             () if plan.rate.is_some() && !stock.has_inbox => Some(Obstacle::NoRate),
             () if guard.is_open() => Some(Obstacle::Outage).filter(|_| !intake.needs_probes),
@@ -157,9 +175,17 @@ impl Engine {
         }
         let mut obstacles =
             shares.topics.iter().enumerate().filter_map(|(topic, it)| Some((topic, it.intake.obstacle?)));
-        let (topic, obstacle) = obstacles.next()?;
+        let Some((topic, obstacle)) = obstacles.next() else {
+            let parks = self.plan.topics.iter().any(|topic| topic.journal.is_some());
+            return (parks && !shares.has_joined).then(|| {
+                format!(
+                    "retries wait for the group {} to rebalance; after a kill that takes session.timeout.ms",
+                    self.plan.settings.consumer_group()
+                )
+            });
+        };
         let reason = match obstacle {
-            Obstacle::Starting => "until its retry topic has been read".to_owned(),
+            Obstacle::Starting => "until its retry topic has been read and written to".to_owned(),
             Obstacle::Queue => "while others wait for their calls".to_owned(),
             Obstacle::Outage => "in an outage".to_owned(),
             Obstacle::OverLimit => "since `dead_letter.limit` is reached".to_owned(),

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Ack, shares};
+use super::{Ack, Shares, shares};
 use crate::engine::entry::Phase;
 use crate::engine::partition::{Partition, Role};
 use crate::engine::writes::{REPORT_INTERVAL, rewrite_delay};
@@ -54,13 +54,21 @@ struct Pending {
     record: Option<(Arc<Source>, i64)>,
     /// The poller that is to accept that record.
     poller: Option<usize>,
+    delivery_count: u16,
     is_redelivered: bool,
+    /// Whether its record has ended since.
+    is_needless: bool,
     failures: u32,
     /// What withdraws it, and so must not overtake it.
     next: Option<Box<Pending>>,
 }
 
 impl Pending {
+    fn new(partition: PartitionId, append: Append) -> Self {
+        let (record, poller, delivery_count, is_redelivered, is_needless, failures, next) = Default::default();
+        Self { partition, append, record, poller, delivery_count, is_redelivered, is_needless, failures, next }
+    }
+
     /// The Kafka client holds a second copy, and a third in its batch.
     fn cost(&self) -> usize {
         3 * (memory::cost(&self.append.payload) + self.append.entry.len())
@@ -70,6 +78,10 @@ impl Pending {
 impl Outbox {
     pub fn is_empty(&self) -> bool {
         self.pending.is_empty()
+    }
+
+    pub fn has(&self, id: AppendId) -> bool {
+        self.pending.contains_key(&id)
     }
 
     /// The partitions whose records it has.
@@ -124,13 +136,31 @@ impl Engine {
         self.send_request(pending);
     }
 
-    pub(super) fn withdraw(&mut self, stand_in: StandIn) {
-        let append = self.new_append(Payload::default(), Entry::Withdrawal(stand_in.nonce).encode(self.now));
-        let (partition, record, poller, next) = (stand_in.partition, None, None, None);
-        self.send_after(
-            Some(stand_in),
-            Pending { partition, append, record, poller, is_redelivered: false, failures: 0, next },
-        );
+    /// A stand-in's record has ended. Returns its poller, if that is yet to acknowledge it.
+    pub(super) fn withdraw(&mut self, stand_in: StandIn) -> Option<usize> {
+        let withdrawal = self.withdrawal(stand_in.partition, stand_in.nonce);
+        self.send_after(Some(stand_in), withdrawal);
+        let unstored = shares!(self).outbox.pending.get_mut(&stand_in.append)?;
+        unstored.is_needless = true;
+        unstored.poller.take()
+    }
+
+    /// Finds out whether a retry topic takes writes, with a withdrawal of nothing.
+    pub(super) fn try_retry_topic(&mut self, topic: usize) -> AppendId {
+        let partition = self.draw_partition(topic);
+        let trial = self.withdrawal(partition, 0);
+        let id = trial.append.id;
+        self.send_request(trial);
+        id
+    }
+
+    fn withdrawal(&mut self, partition: PartitionId, nonce: u64) -> Pending {
+        Pending::new(partition, self.new_append(Payload::default(), Entry::Withdrawal(nonce).encode(self.now)))
+    }
+
+    /// Any partition will do, which spreads the work over the members.
+    fn draw_partition(&mut self, topic: usize) -> PartitionId {
+        PartitionId { topic, partition: self.rng.usize(..self.topics[topic].partition_count) as i32 }
     }
 
     fn new_append(&mut self, payload: Payload, entry: Vec<u8>) -> Append {
@@ -172,18 +202,17 @@ impl Engine {
             delivery_count: lease.delivery_count,
             parked,
         };
-        // Any partition will do, which spreads the work over the members.
-        let drawn =
-            PartitionId { topic: *topic, partition: self.rng.usize(..self.topics[*topic].partition_count) as i32 };
-        let (payload, entry) = (record.payload.clone(), Entry::Request(request).encode(self.now));
+        let (topic, poller, delivery_count) = (*topic, lease.poller, lease.delivery_count);
+        let (payload, record) = (record.payload.clone(), Some((source.clone(), record.offset)));
+        let entry = Entry::Request(request).encode(self.now);
+        let partition = replaced.map_or_else(|| self.draw_partition(topic), |stand_in| stand_in.partition);
+        let append = self.new_append(payload, entry);
         Pending {
-            partition: replaced.map_or(drawn, |stand_in| stand_in.partition),
-            record: Some((source.clone(), record.offset)),
-            poller: replaced.is_none().then_some(lease.poller),
-            is_redelivered: lease.delivery_count > 1,
-            failures: 0,
-            next: None,
-            append: self.new_append(payload, entry),
+            record,
+            poller: replaced.is_none().then_some(poller),
+            delivery_count,
+            is_redelivered: delivery_count > 1,
+            ..Pending::new(partition, append)
         }
     }
 
@@ -211,7 +240,7 @@ impl Engine {
 
     #[inline]
     pub(in crate::engine) fn is_request(&self, id: AppendId) -> bool {
-        self.shares.as_ref().is_some_and(|shares| shares.outbox.pending.contains_key(&id))
+        self.shares.as_ref().is_some_and(|shares| shares.outbox.has(id))
     }
 
     pub(in crate::engine) fn confirm_request(&mut self, id: AppendId) {
@@ -234,14 +263,20 @@ impl Engine {
 
     /// It is sent again for as long as it takes, even after its lock has lapsed: that may have archived its record.
     pub(in crate::engine) fn fail_request(&mut self, id: AppendId, error: WriteError) {
-        let outbox = &mut shares!(self).outbox;
+        let Shares { outbox, facts, .. } = shares!(self);
         let Some(pending) = outbox.pending.get_mut(&id) else { return };
+        if pending.is_needless && error.kind == WriteErrorKind::TooLarge {
+            return self.confirm_request(id);
+        }
         let (topic, record) = (pending.partition.topic, pending.record.clone());
+        let is_last = facts.is_some_and(|facts| pending.delivery_count >= facts.delivery_limit);
+        let endangered = record.clone().filter(|_| is_last && pending.failures == 0);
         self.timers.push(Reverse((self.now + rewrite_delay(pending.failures, self.rng.f64()), Timer::Request(id))));
         pending.failures += 1;
         outbox.redelivered -= usize::from(std::mem::take(&mut pending.is_redelivered));
         outbox.failing.insert((topic, id), error.text.clone());
         self.counters.write_failures += 1;
+        endangered.into_iter().for_each(|(source, offset)| self.notify(Notice::LastDelivery(source, offset)));
         if error.kind == WriteErrorKind::Missing {
             self.ask_for_topics();
         }
