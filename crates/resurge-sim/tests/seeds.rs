@@ -48,3 +48,13 @@ fn status_names_the_calls_that_wait_to_be_named() {
 fn a_process_that_takes_no_records_leaves_its_partitions_to_the_others() {
     assert!(run_all(SHARE + 7871..SHARE + 7872).is_ok());
 }
+
+#[test]
+fn a_late_write_between_two_outputs_of_a_record_hides_neither() {
+    assert!(run_all(EXACTLY_ONCE + 433_874..EXACTLY_ONCE + 433_875).is_ok());
+}
+
+#[test]
+fn a_released_record_that_serves_as_a_probe_is_not_given_up() {
+    assert!(run_all(SHARE + 284_254..SHARE + 284_255).is_ok());
+}

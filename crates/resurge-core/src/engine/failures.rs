@@ -175,6 +175,10 @@ impl Engine {
 
     pub(super) fn give_up(&mut self, id: CallId, reason: Reason, rule: Option<usize>) {
         let partition = self.partitions.expect(id.ownership);
+        // It was only a probe, and the broker delivers its record again.
+        if partition.lease().is_some_and(|lease| lease.has_released(id.entry)) {
+            return self.finish(id);
+        }
         let (topic, guard) = (&self.plan.topics[partition.id.topic], &mut self.guards[partition.id.topic]);
         let ladder = topic.policy.ladder(rule);
         let trouble = partition.ledger[id.entry].troubled();

@@ -259,8 +259,8 @@ impl<H: Handlers> World<H> {
             (Some((kind, text)), item) => return (refused(&item, kind, text), Some(Kind::Abortable)),
             (None, Item::Write(id, write, origin)) => {
                 // A record hasn't ended while its outputs are spread over several transactions.
-                let earlier = self.members[member].transactional.written.iter().rev();
-                let earlier = earlier.take_while(|(_, it)| it.position == origin.position).count();
+                let earlier = self.members[member].transactional.written.iter();
+                let earlier = earlier.filter(|(_, it)| it.position == origin.position).count();
                 if !matches!(stored(&write, origin.position), Event::Emitted(_, index) if index > earlier) {
                     self.record_write(member, &write, origin, fate);
                 }

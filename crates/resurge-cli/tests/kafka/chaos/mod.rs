@@ -241,7 +241,14 @@ impl Chaos<'_> {
     fn wait_until_nothing_waits(&self) {
         let topic = self.topic;
         let has_settled = || topic.committed() == topic.ends(&topic.name) && topic.parked() == 0;
-        if !testbed::process::wait_until(PATIENCE, has_settled) {
+        // Faults that follow each other for minutes leave a backlog, which gets time while it shrinks.
+        let mut backlog = i64::MAX;
+        while !testbed::process::wait_until(PATIENCE, has_settled) {
+            let unread = topic.ends(&topic.name).iter().sum::<i64>() - topic.committed().iter().sum::<i64>();
+            let before = std::mem::replace(&mut backlog, unread + topic.parked() as i64);
+            if backlog < before {
+                continue;
+            }
             let statuses = self.living.iter().map(|&member| format!("\n{}", self.members[member].status()));
             panic!("{:?} of {:?}:{}", topic.committed(), topic.ends(&topic.name), String::from_iter(statuses));
         }

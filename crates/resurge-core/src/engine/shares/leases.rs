@@ -60,6 +60,10 @@ impl Lease {
         (self.attempts > 0).then(|| Trouble::new((history, Standing::Due(Time::EPOCH))))
     }
 
+    pub fn has_released(&self, entry: u32) -> bool {
+        matches!(self.settled.get(&entry), Some(None))
+    }
+
     pub(super) fn deadlines(&self) -> impl Iterator<Item = Time> {
         let open = [self.closes_at, self.called_at + PATIENCE].into_iter().filter(|_| !self.is_closed);
         open.chain(self.lapses_at.filter(|_| !self.has_lapsed))
