@@ -51,3 +51,10 @@ pub fn peak_memory(pid: u32) -> Option<u64> {
     let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.split_whitespace().next()?;
     Some(kibibytes.parse::<u64>().ok()? * 1024)
 }
+
+/// Whether no thread of a process runs on after SIGSTOP. Without `/proc`, it is taken to be so.
+pub fn is_stopped(pid: u32) -> bool {
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let mut statuses = threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("status")).ok());
+    statuses.all(|status| status.contains("State:\tT"))
+}

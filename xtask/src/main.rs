@@ -179,6 +179,6 @@ fn sim(numbers: &[u64]) -> Result<()> {
 
 /// The chaos run is a test, which by default meets each kind of fault once.
 fn chaos(name: &str, seconds: u64, seed: Option<u64>) -> Result<()> {
-    let mut test = cargo(&["test", "--workspace", "--test", "kafka", "--", "--nocapture", name]);
+    let mut test = cargo(&["test", "--workspace", "--test", "kafka", "--", "--nocapture", "--include-ignored", name]);
     run(test.env("CHAOS_SECONDS", seconds.to_string()).envs(seed.map(|seed| ("CHAOS_SEED", seed.to_string()))))
 }

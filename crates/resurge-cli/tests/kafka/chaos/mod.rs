@@ -72,11 +72,13 @@ fn every_promise_holds_through_kills_freezes_restarts_and_leader_changes() {
 }
 
 #[test]
+#[ignore = "`cargo xtask chaos --exactly-once` runs it"]
 fn transactions_publish_each_record_once_through_the_same_faults() {
     run_under(Mode::ExactlyOnce);
 }
 
 #[test]
+#[ignore = "`cargo xtask chaos --share` runs it"]
 fn a_share_group_leaves_no_record_unseen_through_the_same_faults() {
     run_under(Mode::Share);
 }
@@ -133,9 +135,7 @@ fn run(brokers: &OwnCluster, (mode, protocol): (Mode, &str), duration: Duration,
     eventually("each has its share", || chaos.members.iter().all(|member| member.owned() == 2));
     let (producer, start) = (load::Producer::start(&topic, seed), Instant::now());
 
-    if mode == Mode::AtLeastOnce || !duration.is_zero() {
-        chaos.stay_calm();
-    }
+    chaos.stay_calm();
 
     let mut faults = [
         Fault::Kill,

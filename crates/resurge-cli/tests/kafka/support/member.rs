@@ -88,6 +88,8 @@ impl Member {
 
     pub fn signal(&self, name: &str) {
         assert!(testbed::process::signal(self.pid(), name));
+        // Its threads run on until one of them has taken the signal.
+        eventually("it has stopped", || name != "STOP" || testbed::process::is_stopped(self.pid()));
     }
 
     pub fn has_ended(&mut self) -> bool {
