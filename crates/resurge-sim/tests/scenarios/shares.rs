@@ -17,13 +17,15 @@ fn archived(run: &Run) -> usize {
 
 #[test]
 fn a_killer_among_five_hundred_is_dead_lettered_and_none_is_archived() {
-    let mut run = share(|_| {});
-    (0..500).for_each(|offset| run.produce(FIRST, offset, if offset == 250 { "kill" } else { "ok" }));
-    run.supervise(120);
-    run.assert_promises_hold_once_settled();
-    let mut letters = run.dead_letters();
-    letters.dedup();
-    assert_eq!((letters, archived(&run)), (vec![(250, Reason::Crash)], 0));
+    for killer in (0..500).step_by(25) {
+        let mut run = share(|_| {});
+        (0..500).for_each(|offset| run.produce(FIRST, offset, if offset == killer { "kill" } else { "ok" }));
+        run.supervise(120);
+        run.assert_promises_hold_once_settled();
+        let mut letters = run.dead_letters();
+        letters.dedup();
+        assert_eq!((letters, archived(&run)), (vec![(killer, Reason::Crash)], 0));
+    }
 }
 
 #[test]
@@ -43,7 +45,13 @@ fn ten_minutes_of_outage_archive_nothing_and_fetch_little() {
 fn good_records_are_reached_behind_two_thousand_bad_ones() {
     let mut run = share(|settings| settings.retry = Retry::default().attempts(3));
     (0..3000).for_each(|offset| run.produce(FIRST, offset, if offset < 2000 { "retry" } else { "ok" }));
-    run.pass(2_400_000);
+    run.pass(1_200_000);
+    assert_eq!((run.status().handled, archived(&run)), (1000, 0));
+    // With only bad records left it is an outage, until others succeed beside them.
+    for offset in 3000..6000 {
+        run.produce(FIRST, offset, "ok");
+        run.pass(200);
+    }
     run.assert_promises_hold_once_settled();
     assert_eq!(run.dead_letters().len(), 2000);
 }

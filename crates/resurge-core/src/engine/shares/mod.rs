@@ -9,6 +9,7 @@ mod polls;
 mod requests;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -28,6 +29,12 @@ pub(super) use requests::longest_stand_in;
 
 /// The longest that an acknowledgement waits for the rest of its batch. A crash repeats the calls of about this long.
 const ACK_DELAY: Duration = Duration::from_millis(50);
+
+/// Redelivered records come in many small batches. None is left once none has come for this long.
+const REDELIVERY_GAP: Duration = Duration::from_millis(200);
+
+/// Calls wait no longer for a run of them, since another kind of member may release records without end.
+const REDELIVERY_WAIT_MAX: Duration = Duration::from_secs(5);
 
 /// Records of one partition that a poll has acquired.
 #[derive(Clone, Debug)]
@@ -83,6 +90,8 @@ pub(super) struct Shares {
     /// When polls begin, whether or not the retry topics have been found to be ours.
     opens_at: Time,
     poll_error: Option<(String, Time)>,
+    /// From when and until when redelivered records are expected.
+    redeliveries: Range<Time>,
     acknowledged: [u64; 3],
     acknowledgement_failures: u64,
     redelivered: u64,
@@ -118,6 +127,7 @@ impl Shares {
             has_joined: false,
             opens_at: if has_journal { now + polls::JOINING_TIME_MAX } else { now },
             poll_error: None,
+            redeliveries: Time::EPOCH..Time::EPOCH,
             acknowledged: [0; 3],
             acknowledgement_failures: 0,
             redelivered: 0,
@@ -133,6 +143,15 @@ impl Shares {
     /// Whether a record that was acquired is yet to end, or to reach the retry topic.
     pub fn is_settling(&self) -> bool {
         self.lease_count > 0 || !self.outbox.is_empty() || self.pollers.iter().any(|poller| !poller.acks.is_empty())
+    }
+
+    fn expect_redeliveries(&mut self, now: Time) {
+        let start = if now > self.redeliveries.end { now } else { self.redeliveries.start };
+        self.redeliveries = start..now + REDELIVERY_GAP;
+    }
+
+    fn calls_resume_at(&self) -> Time {
+        self.redeliveries.end.min(self.redeliveries.start + REDELIVERY_WAIT_MAX)
     }
 
     #[inline]
@@ -182,7 +201,7 @@ impl Engine {
     /// each death costs the records that it holds a delivery.
     #[inline]
     pub(super) fn holds_calls(&self) -> bool {
-        self.shares.as_ref().is_some_and(|shares| shares.outbox.redelivered > 0)
+        self.shares.as_ref().is_some_and(|shares| shares.outbox.redelivered > 0 || self.now < shares.calls_resume_at())
     }
 
     /// Returns whether a call may have become possible.
@@ -201,9 +220,15 @@ impl Engine {
     }
 
     pub(super) fn next_share_deadline(&self) -> Option<Time> {
-        let pollers = self.shares.as_ref()?.pollers.iter().filter(|poller| !poller.acks.is_empty());
+        let shares = self.shares.as_ref()?;
+        let pollers = shares.pollers.iter().filter(|poller| !poller.acks.is_empty());
         let leases = self.partitions.iter().filter_map(|partition| partition.lease()).flat_map(Lease::deadlines);
-        pollers.map(|poller| poller.acks_due).chain(leases).filter(|&time| time > self.now).min()
+        pollers
+            .map(|poller| poller.acks_due)
+            .chain(leases)
+            .chain([shares.calls_resume_at()])
+            .filter(|&time| time > self.now)
+            .min()
     }
 
     pub(super) fn share_status(&self) -> Option<ShareStatus> {

@@ -83,6 +83,8 @@ impl Engine {
             return !shares.outbox.has(trial);
         }
         if self.topics[topic].partition_count > 0 && self.stopping.is_none() && !self.plan.settings.drain {
+            // The first polls take what a process that died has held, and its killer may be due.
+            shares.expect_redeliveries(self.now);
             shares!(self).topics[topic].intake.trial = Some(self.try_retry_topic(topic));
         }
         false

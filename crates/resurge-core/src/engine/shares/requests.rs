@@ -250,6 +250,9 @@ impl Engine {
         shares.outbox.cost -= pending.cost();
         shares.outbox.redelivered -= usize::from(pending.is_redelivered);
         shares.outbox.failing.remove(&(topic, id));
+        if pending.is_redelivered {
+            shares.expect_redeliveries(self.now);
+        }
         if let Some(((source, offset), poller)) = pending.record.zip(pending.poller) {
             shares.acknowledge(
                 poller,
