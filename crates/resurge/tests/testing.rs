@@ -138,7 +138,8 @@ fn under_exactly_once_it_gives_what_was_committed() {
 
 #[test]
 fn a_share_group_can_be_tried_with_and_without_a_retry_topic() {
-    for (layout, counts) in [(resurge::Layout::Journal, "1"), (resurge::Layout::None, "3")] {
+    // With a retry topic, the first calls wait for any redelivered records.
+    for (layout, counts, start) in [(resurge::Layout::Journal, "1", 200), (resurge::Layout::None, "3", 0)] {
         let handle = async |record: Record| {
             anyhow::ensure!(record.key() == Some(b"good"), "{}", record.delivery_count().unwrap());
             Ok(())
@@ -146,7 +147,8 @@ fn a_share_group_can_be_tried_with_and_without_a_retry_topic() {
         let consumer = consumer().group_type(resurge::GroupType::Share).ordering(resurge::Ordering::None);
         let consumer = consumer.settings(|settings| settings.retry.layout = Some(layout)).topic("orders", handle);
         let report = Trial::new(consumer).send(order("bad", "")).send(order("good", "")).run().unwrap();
-        assert_eq!(calls(&report), [(0, 0, "retry"), (0, 1, "ok"), (1000, 0, "retry"), (3000, 0, "retry")]);
+        let expected = [(0, 0, "retry"), (0, 1, "ok"), (1000, 0, "retry"), (3000, 0, "retry")];
+        assert_eq!(calls(&report), expected.map(|(time, offset, verdict)| (start + time, offset, verdict)));
         assert_eq!((report.dead_letters[0].header("resurge.message"), report.pending), (Some(counts), 0));
     }
 }
