@@ -1,6 +1,7 @@
 //! The limit: librdkafka's batch call in a loop, with resurge's client properties and no group, order or commit.
 //!
-//! For `storm` it also copies each record, with headers of the size that resurge adds.
+//! For `storm` it also copies each record, with headers of the size that resurge adds. For `dlt` it copies the dead
+//! letters as they are.
 
 #![allow(unsafe_code)]
 
@@ -28,8 +29,10 @@ pub fn run(job: &Job) -> Result<Run> {
     (settings.brokers, settings.group) = (job.brokers.clone(), new_group());
     let config = resurge_kafka::Config::new(&settings)?;
     let consumer: BaseConsumer = config.consumer().set("enable.partition.eof", "false").create()?;
-    let producer = (job.workload == Workload::Storm).then(|| Copier::new(job, &config)).transpose()?;
-    let mut partitions = crate::data::partitions(job, &consumer)?;
+    let producer =
+        matches!(job.workload, Workload::Storm | Workload::Dlt).then(|| Copier::new(job, &config)).transpose()?;
+    let topic = if job.workload == Workload::Dlt { job.dead_letter_topic() } else { job.topic.clone() };
+    let mut partitions = crate::data::partitions(&Job { topic, ..job.clone() }, &consumer)?;
     partitions.set_all_offsets(rdkafka::Offset::Offset(0))?;
     consumer.assign(&partitions)?;
 
@@ -45,7 +48,7 @@ pub fn run(job: &Job) -> Result<Run> {
             let message = unsafe { &*raw };
             ensure!(message.err == RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR, "fetching failed: {:?}", message.err);
             start.get_or_insert_with(Mark::own);
-            producer.iter().try_for_each(|producer| producer.copy(message))?;
+            producer.iter().try_for_each(|producer| producer.copy(raw))?;
             read += 1;
             // SAFETY: as above.
             unsafe { sys::rd_kafka_message_destroy(raw) };
@@ -62,22 +65,26 @@ pub fn run(job: &Job) -> Result<Run> {
 struct Copier {
     producer: ThreadedProducer<DefaultProducerContext>,
     topic: CString,
-    source: String,
+    /// `None` if it keeps each record's own headers.
+    source: Option<String>,
 }
 
 impl Copier {
     fn new(job: &Job, config: &resurge_kafka::Config) -> Result<Self> {
-        let producer = config.producer(Purpose::DeadLetters, 512 * 1024).create()?;
-        Ok(Self { producer, topic: CString::new(job.dead_letter_topic())?, source: job.topic.clone() })
+        let (purpose, topic, source) = match job.workload {
+            Workload::Dlt => (Purpose::Journals, job.output_topic(), None),
+            _ => (Purpose::DeadLetters, job.dead_letter_topic(), Some(job.topic.clone())),
+        };
+        Ok(Self { producer: config.producer(purpose, 512 * 1024).create()?, topic: CString::new(topic)?, source })
     }
 
-    fn copy(&self, message: &sys::rd_kafka_message_t) -> Result<()> {
+    fn new_headers(source: &str, message: &sys::rd_kafka_message_t) -> *mut sys::rd_kafka_headers_t {
         let [partition, offset] = &mut [itoa::Buffer::new(); 2];
         let (partition, offset) = (partition.format(message.partition), offset.format(message.offset));
         let key = ["0123456789abcdef-", partition, "-", offset, "-1798761600000"].concat();
         let headers = [
             ("resurge.version", "1"),
-            ("resurge.topic", &self.source),
+            ("resurge.topic", source),
             ("resurge.partition", partition),
             ("resurge.offset", offset),
             ("resurge.timestamp", "1798761600000"),
@@ -91,9 +98,8 @@ impl Copier {
             ("resurge.first-failure", "1798761600000"),
             ("resurge.redrives", "0"),
         ];
-        let memory = |ptr, size| Value { mem: sys::rd_kafka_vu_s__bindgen_ty_1__bindgen_ty_1 { ptr, size } };
-        // SAFETY: librdkafka copies all of it before it returns, and takes the header list.
-        let error = unsafe {
+        // SAFETY: librdkafka copies each name and value.
+        unsafe {
             let list = sys::rd_kafka_headers_new(16);
             for (name, value) in headers {
                 sys::rd_kafka_header_add(
@@ -104,6 +110,20 @@ impl Copier {
                     value.len() as isize,
                 );
             }
+            list
+        }
+    }
+
+    fn copy(&self, raw: *mut sys::rd_kafka_message_t) -> Result<()> {
+        let memory = |ptr, size| Value { mem: sys::rd_kafka_vu_s__bindgen_ty_1__bindgen_ty_1 { ptr, size } };
+        // SAFETY: the message is live. librdkafka copies all of it before it returns, and takes the header list.
+        let error = unsafe {
+            let mut list = ptr::null_mut();
+            match &self.source {
+                Some(source) => list = Self::new_headers(source, &*raw),
+                None => _ = sys::rd_kafka_message_detach_headers(raw, &mut list),
+            }
+            let message = &*raw;
             let fields = [
                 (Field::RD_KAFKA_VTYPE_TOPIC, Value { cstr: self.topic.as_ptr() }),
                 (Field::RD_KAFKA_VTYPE_KEY, memory(message.key, message.key_len)),

@@ -98,15 +98,16 @@ impl Topics {
         (0..self.partitions).map(end).sum()
     }
 
-    /// Deletes the retry topic and the group that `parked` leaves, so that the next run begins anew.
+    /// Deletes the retry topic, the states and the group that a run leaves, so that the next run begins anew.
     pub fn reset(&self) -> Result<()> {
-        futures_executor::block_on(self.admin.delete_topics(&[&self.job.retry_topic()], &AdminOptions::new()))?;
+        let names = [self.job.retry_topic(), self.job.states_topic()];
+        futures_executor::block_on(self.admin.delete_topics(&[&names[0], &names[1]], &AdminOptions::new()))?;
         futures_executor::block_on(self.admin.delete_groups(&[&self.job.topic], &AdminOptions::new()))?;
         let is_gone = || {
             self.admin
                 .inner()
                 .fetch_metadata(None, TIMEOUT)
-                .is_ok_and(|all| all.topics().iter().all(|it| it.name() != self.job.retry_topic()))
+                .is_ok_and(|all| all.topics().iter().all(|it| names.iter().all(|name| name != it.name())))
         };
         ensure!(testbed::process::wait_until(TIMEOUT, is_gone), "the retry topic wasn't deleted");
         Ok(())

@@ -5,6 +5,7 @@ mod allocator;
 mod bare;
 mod binary;
 mod data;
+mod dlt;
 mod library;
 mod parked;
 mod report;

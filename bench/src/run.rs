@@ -39,6 +39,10 @@ impl Job {
         format!("{}-dlt", self.topic)
     }
 
+    pub fn states_topic(&self) -> String {
+        format!("{}-states", self.dead_letter_topic())
+    }
+
     pub fn output_topic(&self) -> String {
         format!("{}-out", self.topic)
     }

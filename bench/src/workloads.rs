@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use crate::data::{Shape, Topics};
 use crate::report::{Measure, Report, Target};
 use crate::run::{Job, Run};
-use crate::{binary, parked, spring};
+use crate::{binary, dlt, parked, spring};
 
 /// How long a call takes in `io`, and in the second cases of `exactly-once` and `share`.
 const CALL_MILLIS: u64 = 10;
@@ -55,6 +55,8 @@ pub enum Workload {
     Http,
     /// The binary, to a Python child
     Command,
+    /// The binary's summary, export and redrive of a million dead letters
+    Dlt,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -71,11 +73,13 @@ pub enum Contestant {
     Single,
     /// resurge, with no transactions.
     AtLeastOnce,
+    Kcat,
 }
 
 impl Contestant {
     pub fn name(self) -> &'static str {
-        ["resurge", "spring", "bare", "bound", "wrk", "child-alone", "clean", "single", "at-least-once"][self as usize]
+        ["resurge", "spring", "bare", "bound", "wrk", "child-alone", "clean", "single", "at-least-once", "kcat"]
+            [self as usize]
     }
 }
 
@@ -85,6 +89,9 @@ enum Variant {
     SteadyRate,
     Batches,
     SlowCalls,
+    Summary,
+    Export,
+    Redrive,
 }
 
 pub struct Case {
@@ -157,6 +164,12 @@ impl Workload {
                 Case { variant: Variant::Batches, ..case(size, 64, 2_000_000, &[(Throughput, Single, 5.0)]) },
             ],
             Self::Command => vec![case(size, 1024, 500_000, &[(Throughput, ChildAlone, 0.8)])],
+            Self::Dlt => [(Variant::Summary, Kcat, 1.0), (Variant::Export, Kcat, 1.0), (Variant::Redrive, Bare, 0.5)]
+                .map(|(variant, against, ratio)| Case {
+                    variant,
+                    ..case(size, 64, 1_000_000, &[(Throughput, against, ratio)])
+                })
+                .into(),
         }
     }
 }
@@ -172,7 +185,9 @@ impl Case {
             concurrency,
             call_millis: if workload == Workload::Io || self.variant == Variant::SlowCalls { CALL_MILLIS } else { 0 },
         };
-        let variant = ["", ", 20,000 a second", ", batches of 100", ", calls of 10 ms"][self.variant as usize];
+        let variant =
+            ["", ", 20,000 a second", ", batches of 100", ", calls of 10 ms", ", summary", ", export", ", redrive"]
+                [self.variant as usize];
         let mut report = Report::new(&job, shape, (self.size, variant), self.targets.clone());
         let keys = match workload {
             Workload::Parked => None,
@@ -182,6 +197,9 @@ impl Case {
         let topics = Topics::fill(&job, shape, self.size, keys)?;
         if workload == Workload::Parked {
             return (0..rounds).try_for_each(|_| park(&job, &topics, &mut report)).map(|()| report);
+        }
+        if workload == Workload::Dlt {
+            dlt::fill(&job)?;
         }
         // Not counted: it warms the broker's compiler and the page cache for everyone.
         self.run(Contestant::Resurge, &job, shape, &topics)?;
@@ -217,6 +235,10 @@ impl Case {
             (Contestant::Resurge, _) if self.variant == Variant::SteadyRate => job.run_part("steady"),
             (Contestant::Resurge, _) if self.variant == Variant::Batches => one(binary::over_http(job, BATCH)),
             (Contestant::Resurge, Workload::Http) | (Contestant::Single, _) => one(binary::over_http(job, 1)),
+            (Contestant::Resurge, _) if self.variant == Variant::Summary => one(dlt::command(job, "summary")),
+            (Contestant::Resurge, _) if self.variant == Variant::Export => one(dlt::command(job, "export")),
+            (Contestant::Resurge, _) if self.variant == Variant::Redrive => one(dlt::command(job, "redrive")),
+            (Contestant::Kcat, _) => one(dlt::kcat(job)),
             (Contestant::Resurge, Workload::Command) => one(binary::to_child(job)),
             (Contestant::Resurge, _) => job.run_part("library"),
             (Contestant::Spring, Workload::Storm) => spring::run(

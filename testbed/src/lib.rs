@@ -1,9 +1,10 @@
-//! Runs real Apache Kafka, the Java tools and PostgreSQL, for the tests and benchmarks.
+//! Runs real Apache Kafka, the Java tools, PostgreSQL and Prometheus, for the tests and benchmarks.
 
 mod cluster;
 pub mod java;
 pub mod postgres;
 pub mod process;
+pub mod prometheus;
 pub mod shares;
 
 use std::path::{Path, PathBuf};

@@ -150,6 +150,7 @@ fn test(keep: bool, arguments: &[String]) -> Result<()> {
     }
     testbed::java::kafka()?;
     testbed::postgres::programs()?;
+    testbed::prometheus::programs()?;
     run(&mut cargo(&["test", "--workspace", "--no-run"]))?;
     let cluster = Cluster::start(
         &testbed::test_cluster_dir(),

@@ -1,6 +1,7 @@
 //! `[admin] listen`: metrics, status and health over HTTP.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use anyhow::Context;
 use axum::Router;
@@ -18,8 +19,7 @@ pub async fn serve(address: SocketAddr, consumer: Handle) -> anyhow::Result<()> 
     let listener = listener.with_context(|| format!("can't listen on {address}; choose another admin.listen"))?;
     tracing::info!(address = %listener.local_addr()?, "serving /metrics, /status, /healthz and /readyz");
     let routes = Router::new()
-        // A consume loop that dies ends the process, so answering at all is the sign of life.
-        .route("/healthz", get(async || "ok\n"))
+        .route("/healthz", get(liveness))
         .route("/readyz", get(readiness))
         .route("/status", get(status))
         .route("/metrics", get(metrics));
@@ -28,6 +28,12 @@ pub async fn serve(address: SocketAddr, consumer: Handle) -> anyhow::Result<()> 
 }
 
 const NOT_RUNNING: (StatusCode, &str) = (StatusCode::SERVICE_UNAVAILABLE, "starting or stopping\n");
+
+/// A consume loop that dies ends the process, so only one that hangs can fail this.
+async fn liveness(State(consumer): State<Handle>) -> impl IntoResponse {
+    let answer = tokio::time::timeout(Duration::from_secs(10), consumer.status()).await;
+    answer.map(|_| "ok\n").map_err(|_| (StatusCode::SERVICE_UNAVAILABLE, "the consume loop doesn't answer\n"))
+}
 
 async fn readiness(State(consumer): State<Handle>) -> impl IntoResponse {
     consumer.status().await.filter(|status| !status.stopping).map(|_| "ok\n").ok_or(NOT_RUNNING)
@@ -40,5 +46,5 @@ async fn status(State(consumer): State<Handle>) -> impl IntoResponse {
 
 async fn metrics(State(consumer): State<Handle>) -> impl IntoResponse {
     let text = metrics::render(consumer.status().await.unwrap_or_default());
-    ([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
+    ([(header::CONTENT_TYPE, prometheus_client::encoding::prometheus_text::CONTENT_TYPE)], text)
 }

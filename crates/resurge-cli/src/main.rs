@@ -3,14 +3,16 @@
 mod admin;
 mod allocator;
 mod commands;
+mod display;
 mod handlers;
 mod metrics;
 mod options;
+mod webhook;
 
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand, ValueEnum};
+use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
 use resurge::ConfigError;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
@@ -44,6 +46,32 @@ enum Command {
     Explain(options::Reporting),
     /// Print the topics, settings and permissions that this configuration needs
     Topics(options::Reporting),
+    /// Check the brokers, topics, permissions, size limits, retention and handler
+    Doctor(options::Reporting),
+    /// Say what the group is doing, what holds it up, and what to type next
+    Status(options::Reporting),
+    /// Stop calls for the group, or for --topic or --partition, through restarts too
+    Pause(commands::orders::Pause),
+    /// End a pause, and release a tripped limit or guard
+    Resume(commands::orders::Resume),
+    /// Show a record of a source topic, and where it stands
+    Show(commands::show::Arguments),
+    /// Dead-letter a pending record, save and drop it, or pass over a corrupt batch
+    Skip(commands::orders::Skip),
+    /// End the wait of one record, or of all
+    RetryNow(commands::orders::RetryNow),
+    /// Follow one key through the source, retry and dead-letter topics
+    Trace(commands::trace::Arguments),
+    /// Send exported records to the handler and print the verdicts; it writes nothing to Kafka
+    Try(commands::trial::Arguments),
+    /// Look at dead letters, send them back, or write them off
+    #[command(subcommand)]
+    Dlt(commands::dlt::Command),
+    /// Print a shell's completions
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -64,20 +92,36 @@ fn main() -> ExitCode {
         Command::Run(arguments) => on_runtime(commands::run::run(&file, arguments)),
         Command::Topics(arguments) => commands::topics::run(&file, arguments),
         Command::Explain(arguments) => commands::explain::run(&file, arguments),
+        Command::Doctor(arguments) => commands::doctor::run(&file, arguments),
+        Command::Status(arguments) => commands::status::run(&file, arguments),
+        Command::Pause(arguments) => commands::orders::pause(&file, arguments),
+        Command::Resume(arguments) => commands::orders::resume(&file, arguments),
+        Command::Show(arguments) => commands::show::run(&file, arguments),
+        Command::Skip(arguments) => commands::orders::skip(&file, arguments),
+        Command::RetryNow(arguments) => commands::orders::retry_now(&file, arguments),
+        Command::Trace(arguments) => commands::trace::run(&file, arguments),
+        Command::Try(arguments) => on_runtime(commands::trial::run(&file, arguments)),
+        Command::Dlt(command) => commands::dlt::run(&file, command),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "resurge", &mut script);
+            io::stdout().write_all(&script).map_err(Into::into)
+        }
     };
+    display::end_progress();
     let Err(error) = result else { return ExitCode::SUCCESS };
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }
     match log_format {
-        LogFormat::Text => drop(writeln!(io::stderr(), "error: {error:#}")),
+        LogFormat::Text => drop(writeln!(io::stderr(), "error: {}", display::lines(&format!("{error:#}")))),
         LogFormat::Json => tracing::error!("{error:#}"),
     }
     let is_usage = error.is::<ConfigError>() || matches!(error.downcast_ref(), Some(resurge::Error::Config(_)));
     ExitCode::from(if is_usage { 2 } else { 1 })
 }
 
-fn on_runtime(command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+fn on_runtime<T>(command: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(command);
     // A name lookup that hangs must not hold up the exit.

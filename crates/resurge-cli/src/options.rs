@@ -1,11 +1,15 @@
 //! The configuration file, and the flags and variables that override it.
 
+use std::io::Write;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use clap::Args;
-use resurge::settings::units::{parse_duration, parse_size};
+use resurge::operate::{Audit, Group};
+use resurge::settings::units::{parse_duration, parse_size, parse_time};
+use resurge::time::Time;
 use resurge::{Config, ConfigError, GroupType, Guarantee, Ordering, Secret, Settings, Start};
 use serde::de::{DeserializeOwned, IntoDeserializer, value};
 
@@ -30,6 +34,76 @@ pub struct Reporting {
     pub json: bool,
     #[command(flatten)]
     pub overrides: Overrides,
+}
+
+impl Reporting {
+    /// Reaches the configured group.
+    pub fn connect(self, file: &FileOption) -> Result<Group, resurge::Error> {
+        Ok(Group::connect(&self.overrides.load(file)?)?.on_progress(crate::display::show_progress))
+    }
+}
+
+/// The arguments of a command that changes something.
+#[derive(Args)]
+pub struct Acting {
+    /// Do it. Without this, only the plan is printed
+    #[arg(long)]
+    pub execute: bool,
+    /// Why, which is stored with who and when
+    #[arg(long, value_parser = short_text)]
+    reason: Option<String>,
+}
+
+impl Acting {
+    pub fn audit(&self) -> Audit {
+        resurge::operate::audit(self.reason.as_deref())
+    }
+}
+
+fn short_text(text: &str) -> Result<String, &'static str> {
+    if text.len() <= 1000 { Ok(text.to_owned()) } else { Err("it has over 1,000 bytes; shorten it") }
+}
+
+/// The option that turns binary values into text.
+#[derive(Args)]
+pub struct Decoding {
+    /// A shell command that gets a value on stdin and prints it as text
+    #[arg(long, value_name = "COMMAND")]
+    decode: Option<String>,
+}
+
+impl Decoding {
+    pub fn decoder(&self) -> Option<impl Fn(&[u8]) -> Result<String, resurge::Error> + Send + Sync + use<>> {
+        self.decode.clone().map(|command| move |value: &[u8]| decode(&command, value))
+    }
+
+    pub fn apply(&self, value: Option<&[u8]>) -> Result<Option<String>, resurge::Error> {
+        self.decoder().zip(value).map(|(decoder, value)| decoder(value)).transpose()
+    }
+}
+
+/// A value that the command can't read is often why its record failed, so that is its text and no error.
+fn decode(command: &str, value: &[u8]) -> Result<String, resurge::Error> {
+    let refused = |cause: String| resurge::Error::Refused(format!("--decode can't be run: {cause}; check the command"));
+    let mut shell = Command::new("sh");
+    shell.args(["-c", command]).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = shell.spawn().map_err(|error| refused(error.to_string()))?;
+    let mut stdin = child.stdin.take().expect("it is piped");
+    let output = std::thread::scope(|scope| {
+        // It may end without reading everything.
+        scope.spawn(move || stdin.write_all(value).ok());
+        child.wait_with_output().map_err(|error| refused(error.to_string()))
+    })?;
+    let [stdout, stderr] = [output.stdout, output.stderr].map(|it| String::from_utf8_lossy(&it).trim_end().to_owned());
+    match output.status.code() {
+        Some(0) => Ok(stdout),
+        Some(126 | 127) => Err(refused(stderr)),
+        _ => Ok(format!("(--decode failed, {}: {stderr})", output.status)),
+    }
+}
+
+pub fn time(text: &str) -> Result<Time, String> {
+    parse_time(text, resurge::operate::now())
 }
 
 #[derive(Args)]
@@ -87,16 +161,23 @@ fn choice<T: DeserializeOwned>(name: &str) -> Result<T, value::Error> {
 }
 
 impl Overrides {
+    /// The topics that are named here.
+    pub fn topics(&self) -> Vec<String> {
+        if self.topic.is_empty() { &self.topics } else { &self.topic }
+            .iter()
+            .map(|name| name.trim().to_owned())
+            .collect()
+    }
+
     /// The file's settings with these on top. The default file may be missing if the brokers are given here.
     pub fn load(self, file: &FileOption) -> Result<Config, ConfigError> {
         let needs_file = file.config.is_some() || self.brokers.is_none() || file.path().exists();
         let mut config = if needs_file { Config::from_file(file.path())? } else { Config::default() };
         let listed = |list: Vec<String>| Some(list).filter(|list| !list.is_empty());
-        let c = &mut config;
+        let (c, topics) = (&mut config, listed(self.topics()));
         set(c, "brokers", "brokers", self.brokers, |settings, brokers| settings.brokers = brokers);
         set(c, "group", "group", self.group, |settings, group| settings.group = group);
-        set(c, "topic", "topics", listed(self.topic).or(listed(self.topics)), |settings, topics| {
-            let topics: Vec<_> = topics.iter().map(|name| name.trim().to_owned()).collect();
+        set(c, "topic", "topics", topics, |settings, topics| {
             settings.topic.retain(|name, _| topics.contains(name) || !settings.topics.contains(name));
             settings.topics = topics;
         });

@@ -11,7 +11,7 @@ pub const HEADER_BYTES_MAX: usize = 8 * 1024;
 pub(crate) const ERROR_BYTES_MAX: usize = 256;
 pub(crate) const MESSAGE_BYTES_MAX: usize = 2048;
 
-const NAMES: [&str; 14] = [
+const NAMES: [&str; 15] = [
     "resurge.version",
     "resurge.topic",
     "resurge.partition",
@@ -26,6 +26,7 @@ const NAMES: [&str; 14] = [
     "resurge.first-error",
     "resurge.first-failure",
     "resurge.redrives",
+    "resurge.redrive-run",
 ];
 
 /// Whether resurge writes a header of this name. One that a source record has is replaced, so that none pile up.
@@ -46,7 +47,8 @@ pub(crate) struct Account<'a> {
 impl Account<'_> {
     pub fn headers(&self) -> Headers {
         let Delivery { source, record, attempt, .. } = self.delivery;
-        let [partition, offset, timestamp, attempts, first_failure] = &mut [itoa::Buffer::new(); 5];
+        let [partition, offset, timestamp, attempts, first_failure, redrives, run] = &mut [itoa::Buffer::new(); 7];
+        let redrive = source.redrive.as_ref();
         let values: [&str; NAMES.len()] = [
             "1",
             &source.topic,
@@ -59,12 +61,13 @@ impl Account<'_> {
             self.reason.name(),
             &self.failure.error,
             &self.failure.message,
-            self.first_error,
-            first_failure.format(self.first_failure.millis()),
-            "0",
+            redrive.map_or(self.first_error, |redrive| &redrive.first_error),
+            first_failure.format(redrive.map_or(self.first_failure.millis(), |redrive| redrive.first_failure)),
+            redrives.format(source.redrives()),
+            redrive.map_or("", |redrive| run.format(redrive.run)),
         ];
         let mut headers = Headers::with_capacity(384 + values.iter().map(|value| value.len()).sum::<usize>());
-        for (name, value) in NAMES.iter().zip(values) {
+        for (name, value) in NAMES.iter().zip(values).take(NAMES.len() - usize::from(redrive.is_none())) {
             headers.push(name.as_bytes(), Some(value.as_bytes()));
         }
         headers

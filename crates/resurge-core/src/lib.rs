@@ -3,9 +3,13 @@
 //! A driver feeds the [`engine::Engine`] what happened and carries out what it asks for. Programs use the
 //! `resurge` crate, which is that driver for real Kafka.
 
+pub mod alerts;
+pub mod control;
 pub mod dead_letter;
 pub mod engine;
 pub mod journal;
+pub mod letters;
+pub mod overview;
 pub mod plan;
 pub mod policy;
 pub mod progress;

@@ -45,6 +45,8 @@ pub struct Plan {
     pub trim_interval: Duration,
     /// `None` under at-least-once.
     pub transactions: Option<TransactionPlan>,
+    /// The topic of operators' orders and members' reports.
+    pub control_topic: Arc<str>,
 }
 
 /// How exactly-once is carried out.
@@ -119,11 +121,22 @@ impl Plan {
             max_parked: settings.retry.max_parked.unwrap_or(1_000_000),
             trim_interval: Duration::from_secs(10),
             transactions: plan_transactions(&settings)?,
+            control_topic: name_control_topic(&settings, &topics)?,
             settings,
             topics,
             rates,
             hand_over_timeout,
         })
+    }
+
+    /// The index of a source topic.
+    pub fn topic_index(&self, name: &str) -> Option<usize> {
+        self.topics.iter().position(|topic| *topic.name == *name)
+    }
+
+    /// The most records that one process has room to index.
+    pub fn slots_max(&self) -> u64 {
+        self.settings.memory / 2 / crate::engine::SLOT_COST as u64
     }
 
     /// The topic whose partitions the consumer group owns for a source topic: that topic, or in a share group its
@@ -325,6 +338,22 @@ fn check_journal_is_its_own(settings: &Settings, topic: &TopicPlan, all: &[Topic
     let mut ladders = all.iter().flat_map(|other| other.policy.ladders());
     let message = format!("{name} is also a dead-letter topic");
     require(ladders.all(|ladder| ladder.dead_letter_topic != *name), &table, "topic", &message, "name another topic")
+}
+
+fn name_control_topic(settings: &Settings, topics: &[TopicPlan]) -> Result<Arc<str>, Problem> {
+    // A group may have any name. Two that come to share a topic do no harm, as each entry names its group.
+    let legal = |letter: char| if letter.is_ascii_alphanumeric() || "._-".contains(letter) { letter } else { '_' };
+    let group: String = settings.group.chars().take(200).map(legal).collect();
+    let name = settings.admin.topic.as_deref().unwrap_or("{group}-control").replace("{group}", &group);
+    let help = format!("{TOPIC_NAME_HELP}, and may use {{group}}");
+    require(is_topic_name(&name), &["admin"], "topic", &format!("{name:?} is not a topic name"), &help)?;
+    let uses = |topic: &TopicPlan| {
+        let letters = topic.policy.ladders().map(|ladder| &ladder.dead_letter_topic);
+        letters.chain(topic.journal.iter().map(|it| &it.topic)).chain([&topic.name]).any(|used| **used == name)
+    };
+    let message = format!("{name} would be the control topic, and has another use");
+    require(!topics.iter().any(uses), &["admin"], "topic", &message, "name another topic in admin.topic")?;
+    Ok(name.into())
 }
 
 /// Returns the retry settings that apply under `rule`.

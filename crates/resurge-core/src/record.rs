@@ -49,6 +49,14 @@ impl Headers {
     }
 }
 
+impl<'a> FromIterator<Header<'a>> for Headers {
+    fn from_iter<I: IntoIterator<Item = Header<'a>>>(all: I) -> Self {
+        let mut headers = Self::default();
+        all.into_iter().for_each(|header| headers.push(header.name, header.value));
+        headers
+    }
+}
+
 /// Walks over headers in their order.
 #[derive(Clone, Debug)]
 pub struct HeaderIter<'a>(&'a [u8]);
@@ -175,22 +183,56 @@ pub struct Source {
     pub partition: i32,
     /// Stands for the topic, its id and the group.
     pub(crate) identity: u64,
+    /// Set if the record comes from a redrive, and not from the partition itself.
+    pub redrive: Option<Redrive<Box<str>>>,
     key_prefix: String,
+}
+
+/// What a redriven record keeps of its past.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Redrive<Text> {
+    /// How often it has been redriven, this time included.
+    pub count: u32,
+    /// Tells the redrive that sent it from all others.
+    pub run: u64,
+    /// Its partition in the source.
+    pub partition: i32,
+    /// When it first failed, in epoch milliseconds.
+    pub first_failure: u64,
+    /// The name of its first error, which holds no control character.
+    pub first_error: Text,
+}
+
+impl<Text> Redrive<Text> {
+    pub(crate) fn with<Other>(&self, first_error: Other) -> Redrive<Other> {
+        let Self { count, run, partition, first_failure, .. } = *self;
+        Redrive { count, run, partition, first_failure, first_error }
+    }
+}
+
+/// FNV-1a, for hashes that users store and that may never change.
+pub(crate) fn stable_hash<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> u64 {
+    let mix = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
+    parts.into_iter().flatten().fold(0xcbf2_9ce4_8422_2325, mix)
 }
 
 impl Source {
     /// `topic_id` is Kafka's id for the topic, which tells a recreated topic from its namesake.
     pub fn new(group: &str, topic: Arc<str>, topic_id: u128, partition: i32) -> Self {
-        // FNV-1a, because these keys are stored by users and may never change. No topic name has a NUL.
-        let parts = [&topic_id.to_be_bytes(), topic.as_bytes(), &[0], group.as_bytes()].concat();
-        let hash = parts
-            .iter()
-            .fold(0xcbf2_9ce4_8422_2325_u64, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
-        Self::identified(hash, topic, partition)
+        // No topic name has a NUL.
+        let identity = stable_hash([&topic_id.to_be_bytes(), topic.as_bytes(), &[0], group.as_bytes()]);
+        Self::identified(identity, topic, partition, None)
     }
 
-    pub(crate) fn identified(identity: u64, topic: Arc<str>, partition: i32) -> Self {
-        Self { topic, partition, identity, key_prefix: format!("{identity:016x}-{partition}-") }
+    pub(crate) fn identified(identity: u64, topic: Arc<str>, partition: i32, redrive: Option<Redrive<&str>>) -> Self {
+        let partition = redrive.map_or(partition, |redrive| redrive.partition);
+        let redrive = redrive.map(|redrive| redrive.with(redrive.first_error.into()));
+        Self { topic, partition, identity, redrive, key_prefix: format!("{identity:016x}-{partition}-") }
+    }
+
+    /// How often the record has been redriven.
+    pub fn redrives(&self) -> u32 {
+        self.redrive.as_ref().map_or(0, |redrive| redrive.count)
     }
 
     /// A key that is the same on every delivery of this record to this group, and on no other record's.

@@ -40,9 +40,20 @@ impl fmt::Debug for Secret {
 /// Whether a setting, property or command-line option of this name usually holds a secret.
 pub fn is_secret_name(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
-    ["password", "passphrase", "secret", "token", "jaas", "key.pem", "api-key", "api_key", "oauthbearer.config"]
-        .iter()
-        .any(|part| name.contains(part))
+    [
+        "password",
+        "passphrase",
+        "secret",
+        "token",
+        "jaas",
+        "key.pem",
+        "api-key",
+        "api_key",
+        "webhook",
+        "oauthbearer.config",
+    ]
+    .iter()
+    .any(|part| name.contains(part))
 }
 
 /// The secrets of one configuration, in the forms in which a handler may echo them.
@@ -50,7 +61,7 @@ pub fn is_secret_name(name: &str) -> bool {
 pub struct Secrets(Vec<Secret>);
 
 impl Secrets {
-    /// Collects handler header values, URL queries, secret command options and secret Kafka properties.
+    /// Collects handler header values, URL queries, secret command options, the webhook and secret Kafka properties.
     pub fn of(settings: &Settings) -> Self {
         let mut found: Vec<&str> = Vec::new();
         for handler in settings.topic.values().map(|topic| &topic.handler).chain([&settings.handler]) {
@@ -77,6 +88,7 @@ impl Secrets {
                 }
             }
         }
+        found.extend(settings.alert.webhook.iter().map(Secret::expose));
         found.extend(settings.kafka.iter().filter(|(name, _)| is_secret_name(name)).map(|(_, value)| value.expose()));
 
         let mut forms: Vec<String> = found.into_iter().flat_map(echoed_forms).collect();

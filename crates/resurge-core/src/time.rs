@@ -28,7 +28,7 @@ impl Time {
     }
 
     /// The moment that lies this many microseconds after the epoch.
-    pub fn from_micros(micros: u64) -> Self {
+    pub const fn from_micros(micros: u64) -> Self {
         Self(micros)
     }
 
@@ -44,7 +44,13 @@ impl Time {
 
     /// How long after `earlier` this is; zero if it isn't.
     pub fn since(self, earlier: Self) -> Duration {
-        Duration::from_micros(self.0.saturating_sub(earlier.0))
+        Duration::from_micros(self.since_micros(earlier))
+    }
+
+    /// As [`Time::since`], in microseconds.
+    #[inline]
+    pub fn since_micros(self, earlier: Self) -> u64 {
+        self.0.saturating_sub(earlier.0)
     }
 
     /// The moment that lies `duration` before this one.
@@ -59,6 +65,17 @@ impl Add<Duration> for Time {
     fn add(self, duration: Duration) -> Self {
         let micros = u64::try_from(duration.as_micros()).unwrap_or(u64::MAX);
         Self(self.0.saturating_add(micros))
+    }
+}
+
+/// Shows epoch milliseconds in UTC, to the second: `2027-01-01T03:00:00Z`.
+#[derive(Clone, Copy, Debug)]
+pub struct Utc(pub i64);
+
+impl fmt::Display for Utc {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let time = jiff::Timestamp::from_second(self.0.div_euclid(1000)).ok().filter(|_| self.0 >= 0);
+        f.pad(&time.map_or("unknown".to_owned(), |time| time.to_string()))
     }
 }
 

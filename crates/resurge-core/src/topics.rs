@@ -8,6 +8,7 @@ use std::time::Duration;
 use crate::dead_letter::HEADER_BYTES_MAX;
 use crate::engine::PartitionId;
 use crate::plan::{Plan, TopicPlan};
+use crate::policy::Ladder;
 use crate::progress::{Parked, ProgressMap};
 use crate::settings::GiveUp;
 use crate::share::RETRY_PARTITIONS_MIN;
@@ -33,6 +34,12 @@ impl TopicFacts {
     pub fn message_bytes(&self) -> Option<u64> {
         self.config.get("max.message.bytes")?.parse().ok()
     }
+
+    /// After how long it deletes a record; `None` if it never does by time, or that isn't known.
+    pub fn retention(&self) -> Option<Duration> {
+        self.config.get("cleanup.policy").filter(|policy| policy.contains("delete"))?;
+        self.config.get("retention.ms")?.parse().ok().map(Duration::from_millis)
+    }
 }
 
 /// What a topic that resurge writes to is for.
@@ -42,11 +49,26 @@ pub enum Role {
     Retry,
     /// It takes dead letters.
     DeadLetter,
+    /// It has operators' orders and members' reports.
+    Control,
+    /// It has the states of a dead-letter topic's records.
+    States,
+}
+
+impl Role {
+    /// What a member must be allowed to do with such a topic, or for states, an operator.
+    pub fn permissions(self) -> &'static [&'static str] {
+        match self {
+            Self::Retry => &["Read", "Write", "Delete", "DescribeConfigs"],
+            Self::DeadLetter => &["Write", "DescribeConfigs"],
+            Self::Control | Self::States => &["Read", "Write", "DescribeConfigs"],
+        }
+    }
 }
 
 impl fmt::Display for Role {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(["retry", "dead-letter"][*self as usize])
+        f.pad(["retry", "dead-letter", "control", "states"][*self as usize])
     }
 }
 
@@ -78,9 +100,23 @@ pub enum Flaw {
 
 /// The retry and dead-letter topics of `plan`, given the facts of its source topics in their order.
 pub fn needed(plan: &Plan, sources: &[TopicFacts]) -> Vec<Needed> {
+    needed_under(plan, sources, |ladder| ladder.give_up == GiveUp::DeadLetter)
+}
+
+/// The topics that only operators' commands need: the control topic, the dead-letter topics that `give_up` sends
+/// nothing to, and the topics of dead letters' states.
+pub fn for_operators(plan: &Plan, sources: &[TopicFacts]) -> Vec<Needed> {
+    let (mut letters, needed) = (needed_under(plan, sources, |_| true), needed(plan, sources));
+    letters.retain(|topic| topic.role == Role::DeadLetter);
+    let states = Vec::from_iter(letters.iter().map(|topic| Needed::states(&topic.name, topic.replicas)));
+    letters.retain(|topic| needed.iter().all(|other| other.name != topic.name));
+    [Needed::control(plan, sources)].into_iter().chain(letters).chain(states).collect()
+}
+
+fn needed_under(plan: &Plan, sources: &[TopicFacts], writes_letters: impl Fn(&&Ladder) -> bool) -> Vec<Needed> {
     let mut needed = BTreeMap::new();
     for (topic, facts) in plan.topics.iter().zip(sources) {
-        let ladders = topic.policy.ladders().filter(|ladder| ladder.give_up == GiveUp::DeadLetter);
+        let ladders = topic.policy.ladders().filter(&writes_letters);
         let letters = ladders.map(|ladder| (&ladder.dead_letter_topic, Role::DeadLetter, topic.dead_letter_retention));
         for (name, role, retention) in letters.chain(topic.journal.iter().map(|it| (&it.topic, Role::Retry, None))) {
             let name = name.clone();
@@ -128,6 +164,21 @@ pub fn stranded_requests(topic: &str) -> String {
 }
 
 impl Needed {
+    /// The control topic of `plan`.
+    pub fn control(plan: &Plan, sources: &[TopicFacts]) -> Self {
+        let replicas = sources.iter().map(|facts| facts.replicas).fold(1, usize::max);
+        Self::own(plan.control_topic.clone(), Role::Control, 2, replicas)
+    }
+
+    /// The topic of the states of a dead-letter topic's records.
+    pub fn states(letters: &str, replicas: usize) -> Self {
+        Self::own(format!("{}-states", &letters[..letters.floor_char_boundary(240)]).into(), Role::States, 1, replicas)
+    }
+
+    fn own(name: Arc<str>, role: Role, partitions: usize, replicas: usize) -> Self {
+        Self { name, role, partitions, replicas, mirrors_source: false, source_message_bytes: 0, retention: None }
+    }
+
     /// Twice the source's limit and the headers, since our compression may do worse than the producer's did.
     fn message_bytes(&self) -> u64 {
         (2 * self.source_message_bytes + HEADER_BYTES_MAX as u64).min(i32::MAX as u64)
@@ -135,12 +186,17 @@ impl Needed {
 
     /// The settings to create it with.
     pub fn config(&self) -> Vec<(&'static str, String)> {
-        vec![
+        if self.role == Role::Control {
+            return vec![("cleanup.policy", "compact".to_owned()), ("segment.ms", "3600000".to_owned())];
+        }
+        let mut config = vec![
             ("cleanup.policy", "delete".to_owned()),
             ("max.message.bytes", self.message_bytes().to_string()),
             ("retention.bytes", "-1".to_owned()),
             ("retention.ms", self.retention.map_or("-1".to_owned(), |retention| retention.as_millis().to_string())),
-        ]
+        ];
+        config.retain(|(name, _)| self.role != Role::States || *name != "max.message.bytes");
+        config
     }
 
     /// Whether the topic must be given more partitions.
@@ -151,6 +207,9 @@ impl Needed {
     /// Checks the topic as it exists.
     pub fn check(&self, facts: &TopicFacts) -> Option<Flaw> {
         let Self { name, role, .. } = self;
+        if matches!(role, Role::Control | Role::States) {
+            return self.check_own(facts);
+        }
         let (key, erased) = [("retry", "parked records"), ("dead_letter", "dead letters")][*role as usize];
         if facts.config.get("cleanup.policy").is_some_and(|policy| policy.contains("compact")) {
             return Some(Flaw::Unsafe(format!(
@@ -174,6 +233,21 @@ impl Needed {
             Role::Retry if !self.mirrors_source => Flaw::Unsafe(text("could be archived unseen")),
             _ => Flaw::Doubtful(text("holds up its key")),
         })
+    }
+
+    fn check_own(&self, facts: &TopicFacts) -> Option<Flaw> {
+        let Self { name, role, partitions, .. } = self;
+        let harm =
+            if *role == Role::Control { "a pause would end by itself" } else { "dead letters would be open again" };
+        let remedy = Vec::from_iter(self.config().iter().map(|(key, value)| format!("{key}={value}"))).join(", ");
+        if facts.partitions < *partitions {
+            return Some(Flaw::Unsafe(format!(
+                "the {role} topic {name} has too few partitions; raise them to {partitions}"
+            )));
+        }
+        facts
+            .retention()
+            .map(|_| Flaw::Doubtful(format!("the {role} topic {name} expires, so {harm}; give it {remedy}")))
     }
 
     fn check_journal(&self, facts: &TopicFacts) -> Option<Flaw> {

@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::dead_letter::{ERROR_BYTES_MAX, MESSAGE_BYTES_MAX};
 use crate::record::{Headers, Payload, is_topic_name};
+use crate::secrets::Secrets;
 use crate::time::Human;
 
 /// What a call's result means. Error types, HTTP statuses and rules all map to one of these.
@@ -70,15 +72,17 @@ pub enum Reason {
     Expired,
     /// It killed the process that handled it, twice and alone.
     Crash,
+    /// An operator skipped it.
+    Operator,
 }
 
 impl Reason {
     /// Every reason, in the order of their discriminants, which progress maps store.
-    pub const ALL: [Self; 4] = [Self::Invalid, Self::Exhausted, Self::Expired, Self::Crash];
+    pub const ALL: [Self; 5] = [Self::Invalid, Self::Exhausted, Self::Expired, Self::Crash, Self::Operator];
 
     /// The name used in headers and logs.
     pub fn name(self) -> &'static str {
-        ["invalid", "exhausted", "expired", "crash"][self as usize]
+        ["invalid", "exhausted", "expired", "crash", "operator"][self as usize]
     }
 }
 
@@ -159,6 +163,12 @@ impl Failure {
     /// It is `unavailable` by default, so that a handler which dies on every record exhausts none.
     pub fn death(self) -> Self {
         Self { is_death: true, fallback: Verdict::Unavailable, ..self }
+    }
+
+    /// Makes its texts fit for a log line or a header.
+    pub fn clean(&mut self, secrets: &Secrets) {
+        secrets.clean(&mut self.error, ERROR_BYTES_MAX);
+        secrets.clean(&mut self.message, MESSAGE_BYTES_MAX);
     }
 
     /// Keeps the message out of logs and status. It still reaches dead letters and hooks.

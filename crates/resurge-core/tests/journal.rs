@@ -6,7 +6,7 @@ use resurge_core::journal::{
 };
 use resurge_core::policy::{History, Suspicion};
 use resurge_core::progress::Standing;
-use resurge_core::record::{Fetched, Headers, Payload};
+use resurge_core::record::{Fetched, Headers, Payload, Redrive};
 use resurge_core::time::Time;
 use resurge_core::verdict::Reason;
 
@@ -21,7 +21,7 @@ fn stored(entry: &[u8]) -> Payload {
     Payload::new(Some(b"key"), None, &headers)
 }
 
-fn samples(now: u64) -> [Entry<'static>; 9] {
+fn samples(now: u64) -> [Entry<'static>; 11] {
     let stamp = |sequence| Stamp { claim: 10, sequence };
     let history = History { attempts: 3, immediates: 2, backoffs: 1, ..History::new(Time::from_millis(now - 5000)) };
     let suspect =
@@ -31,6 +31,7 @@ fn samples(now: u64) -> [Entry<'static>; 9] {
         source: 14_445_850_111_222_333_444,
         offset: 42,
         timestamp: -1,
+        redrive: None,
         failed: None,
         errors: None,
     };
@@ -39,6 +40,7 @@ fn samples(now: u64) -> [Entry<'static>; 9] {
     let request =
         Request { addressee: 9, stand_in: None, withdraws: None, partition: 3, delivery_count: 2, parked: untried };
     let waiting = Parked { replaces: None, errors, ..failed(history, Standing::Due(Time::from_millis(now + 1500))) };
+    let redrive = Some(Redrive { count: 2, run: 5, partition: 3, first_failure: 1000, first_error: "HTTP 422" });
     [
         Entry::Claim { nonce: 77, topic: "orders", group: "billing\tteam" },
         Entry::Parked(stamp(0), untried),
@@ -49,11 +51,16 @@ fn samples(now: u64) -> [Entry<'static>; 9] {
         Entry::Request(request),
         Entry::Request(Request { stand_in: Some(88), withdraws: Some(77), parked: waiting, ..request }),
         Entry::Withdrawal(88),
+        Entry::Request(Request { delivery_count: 0, parked: Parked { redrive, ..untried }, ..request }),
+        Entry::Parked(
+            stamp(5),
+            Parked { redrive, ..failed(history, Standing::GivenUp { reason: Reason::Operator, rule: None }) },
+        ),
     ]
 }
 
 /// Retry topics hold these, so every later release must read them.
-const VERSION_1: [&str; 9] = [
+const VERSION_1: [&str; 11] = [
     "1\tclaim\t77\torders\tbilling\tteam",
     "1\tparked\t10\t0\t-\t14445850111222333444\t42\t-1",
     "1\tparked\t10\t1\t11\t14445850111222333444\t42\t-1\t1798761600000000\t3\t2\t1\t1798761595000000\t0\tdue\t1798761601500000\tTimeout\tHTTP 500\t1\tthe bank is slow",
@@ -63,6 +70,8 @@ const VERSION_1: [&str; 9] = [
     "1\trequest\t9\t-\t-\t3\t2\t-\t14445850111222333444\t42\t-1",
     "1\trequest\t9\t88\t77\t3\t2\t-\t14445850111222333444\t42\t-1\t1798761600000000\t3\t2\t1\t1798761595000000\t0\tdue\t1798761601500000\tTimeout\tHTTP 500\t1\tthe bank is slow",
     "1\twithdrawal\t88",
+    "1\trequest\t9\t-\t-\t3\t0\t-\t14445850111222333444\t42\t-1\tredrive\t2\t5\t3\t1000\tHTTP 422",
+    "1\tparked\t10\t5\t11\t14445850111222333444\t42\t-1\tredrive\t2\t5\t3\t1000\tHTTP 422\t1798761600000000\t3\t2\t1\t1798761595000000\t0\toperator\t-",
 ];
 
 #[test]
@@ -135,7 +144,7 @@ proptest! {
         let history = History { attempts: attempts.into(), immediates, backoffs, ..History::new(Time::from_micros(first)) };
         let errors = Some(Errors { first: &texts[0], latest: &texts[1], is_private: source % 2 == 0, message: &texts[2] });
         let failed = Some((history, Standing::Due(Time::from_micros(due))));
-        let parked = Parked { replaces, source, offset: offset.into(), timestamp, failed, errors };
+        let parked = Parked { replaces, source, offset: offset.into(), timestamp, redrive: None, failed, errors };
         let (entry, now) = (Entry::Parked(Stamp { claim, sequence: sequence.into() }, parked), Time::from_millis(NOW));
         let payload = stored(&entry.encode(now));
         prop_assert_eq!(Entry::decode(&payload, now), Ok(entry));

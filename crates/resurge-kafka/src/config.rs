@@ -54,6 +54,20 @@ const NOT_FOR_SHARE_MEMBERS: [&str; 19] = [
     "topic.blacklist",
 ];
 
+/// What a scan keeps queued. Its fetches are a quarter of this, and many times that once they are decompressed.
+const SCAN_BYTES: u64 = 4 << 20;
+
+fn outside_any_group(mut config: ClientConfig) -> ClientConfig {
+    // What is written waits to be read back, so the user's tuning for the source doesn't apply.
+    config.set("fetch.min.bytes", "1").set("fetch.error.backoff.ms", "100").set("isolation.level", "read_committed");
+    // A follower would show an entry later than the leader, and a sweep asks for what the tail has seen.
+    for name in ["client.rack", "group.protocol", "group.remote.assignor", "group.instance.id", "max.poll.interval.ms"]
+    {
+        config.remove(name);
+    }
+    config
+}
+
 /// The properties of the clients for one set of settings.
 #[derive(Clone)]
 pub struct Config {
@@ -117,23 +131,23 @@ impl Config {
 
     /// The properties of a reader of the retry topics.
     pub fn reader(&self, reading: Reading) -> ClientConfig {
-        let mut config = self.fetching(self.memory() / 32);
-        // Every run of entries waits to be read back, so the user's tuning for the source doesn't apply.
-        config.set("fetch.min.bytes", "1").set("fetch.queue.backoff.ms", "1").set("fetch.error.backoff.ms", "100");
-        config.set("fetch.wait.max.ms", if reading == Reading::Tail { "100" } else { "2" });
-        // A follower would show an entry later than the leader, and a sweep asks for what the tail has seen.
+        let mut config = outside_any_group(self.fetching(self.memory() / 32));
         config
-            .remove("client.rack")
-            .remove("group.protocol")
-            .remove("group.remote.assignor")
-            .remove("group.instance.id");
-        config.remove("max.poll.interval.ms").set("isolation.level", "read_committed");
+            .set("fetch.queue.backoff.ms", "1")
+            .set("fetch.wait.max.ms", if reading == Reading::Tail { "100" } else { "2" });
         if reading == Reading::Sweep {
             config
                 .remove("fetch.message.max.bytes")
                 .set("max.partition.fetch.bytes", (2 * JOURNAL_BATCH_BYTES).to_string());
         }
         config
+    }
+
+    /// The properties of a reader for operators' commands, which looks for more this often once it is at the end.
+    pub fn scanner(&self, wait: Duration) -> ClientConfig {
+        let mut config = self.fetching(SCAN_BYTES);
+        config.set("fetch.wait.max.ms", wait.as_millis().to_string()).set("fetch.queue.backoff.ms", "1");
+        outside_any_group(config)
     }
 
     /// The properties of the group member.

@@ -94,6 +94,8 @@ pub enum GroupEvent {
     Rebalance(Rebalance),
     /// The commit has ended, and failed for these partitions.
     Committed(Vec<(PartitionId, CommitError)>),
+    /// The group refuses the member, which goes on trying.
+    Refused(Error),
     /// The member can't go on.
     Fatal(Error),
 }
@@ -340,7 +342,11 @@ fn translate(shared: &Arc<Shared>, event: &Event) -> Option<GroupEvent> {
         }
         _ => {
             event.log();
-            None
+            let refusals = [
+                Code::RD_KAFKA_RESP_ERR_GROUP_AUTHORIZATION_FAILED,
+                Code::RD_KAFKA_RESP_ERR_INCONSISTENT_GROUP_PROTOCOL,
+            ];
+            refusals.contains(&event.code()).then(|| GroupEvent::Refused(event.error()))
         }
     }
 }

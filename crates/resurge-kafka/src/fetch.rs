@@ -12,9 +12,9 @@ use rdkafka_sys as sys;
 use resurge_core::engine::PartitionId;
 use resurge_core::record::{Fetched, Headers, Payload};
 
-use crate::Error;
 use crate::consumer::Shared;
 use crate::native::{NO_ERROR, check, slice, string};
+use crate::{Error, ErrorKind};
 
 /// A batch is sized to stay in the processor's cache.
 const BATCH_RECORDS_MAX: usize = 256;
@@ -26,8 +26,8 @@ pub enum Fetch<'a> {
     Records(std::vec::Drain<'a, Fetched>),
     /// The partition's end, at this offset.
     End(i64),
-    /// An error, in the client's words.
-    Failed(String),
+    /// An error.
+    Failed(Error),
 }
 
 /// Reads a consumer's fetched records.
@@ -122,11 +122,13 @@ impl Message {
             code => {
                 // SAFETY: the message is live, and so is its text.
                 let text = unsafe { string(sys::rd_kafka_message_errstr(self.0)) };
-                return Err(Fetch::Failed(Error::new(code, text).text));
+                return Err(Fetch::Failed(Error::new(code, text)));
             }
         }
-        self.read_headers(headers)
-            .map_err(|error| Fetch::Failed(format!("a record's headers can't be read: {error}")))?;
+        self.read_headers(headers).map_err(|error| {
+            let text = format!("the headers at offset {} can't be read: {error}", fields.offset);
+            Fetch::Failed(Error { kind: ErrorKind::Corrupt, text })
+        })?;
         // SAFETY: the message is live, and owns a key and a value of these lengths unless they are null.
         unsafe {
             let (key, value) = (slice(fields.key.cast(), fields.key_len), slice(fields.payload.cast(), fields.len));

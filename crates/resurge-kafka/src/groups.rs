@@ -5,7 +5,7 @@ use std::ffi::CString;
 use std::ptr;
 
 use rdkafka::types::RDKafkaRespErr as Code;
-use rdkafka_sys as sys;
+use rdkafka_sys::{self as sys, rd_kafka_ResourceType_t as Kind};
 use resurge_core::engine::Commit;
 
 use crate::lookup::TIMEOUT;
@@ -16,12 +16,12 @@ fn c_string(text: &str) -> Result<CString, Error> {
     CString::new(text).map_err(|_| Error::new(Code::RD_KAFKA_RESP_ERR__INVALID_ARG, None))
 }
 
-/// A group, as the subject of a request about settings.
+/// A group or a topic, as the subject of a request about settings.
 struct Resource(*mut sys::rd_kafka_ConfigResource_t);
 
 impl Resource {
-    fn new(group: &str) -> Result<Self, Error> {
-        let (kind, name) = (sys::rd_kafka_ResourceType_t::RD_KAFKA_RESOURCE_GROUP, c_string(group)?);
+    fn new(kind: Kind, name: &str) -> Result<Self, Error> {
+        let name = c_string(name)?;
         // SAFETY: the name is live, and is copied.
         Ok(Self(unsafe { sys::rd_kafka_ConfigResource_new(kind, name.as_ptr()) }))
     }
@@ -59,7 +59,16 @@ unsafe fn read_config(
 impl Lookup {
     /// A group's settings, with the brokers' defaults where it has none.
     pub fn group_config(&self, group: &str) -> Result<BTreeMap<String, String>, Error> {
-        let (mut resource, client, mut count) = (Resource::new(group)?, &self.0.client, 0);
+        self.config(Resource::new(Kind::RD_KAFKA_RESOURCE_GROUP, group)?)
+    }
+
+    /// A topic's settings.
+    pub fn topic_config(&self, topic: &str) -> Result<BTreeMap<String, String>, Error> {
+        self.config(Resource::new(Kind::RD_KAFKA_RESOURCE_TOPIC, topic)?)
+    }
+
+    fn config(&self, mut resource: Resource) -> Result<BTreeMap<String, String>, Error> {
+        let (client, mut count) = (&self.0.client, 0);
         // SAFETY: the client, the options, the queue and the resource are live. The event is the answer.
         unsafe {
             let event = native::ask(client, TIMEOUT, |options, queue| {
@@ -76,7 +85,8 @@ impl Lookup {
         group: &str,
         config: impl IntoIterator<Item = (&'a str, &'a str)>,
     ) -> Result<(), Error> {
-        let (mut resource, client, mut count) = (Resource::new(group)?, &self.0.client, 0);
+        let (mut resource, client, mut count) =
+            (Resource::new(Kind::RD_KAFKA_RESOURCE_GROUP, group)?, &self.0.client, 0);
         let set = sys::rd_kafka_AlterConfigOpType_t::RD_KAFKA_ALTER_CONFIG_OP_TYPE_SET;
         // SAFETY: as above, and the resource copies each name and value.
         unsafe {

@@ -23,7 +23,7 @@ pub use config::{Config, Purpose};
 pub use consumer::{Consumer, GroupEvent, Rebalance, RebalanceKind};
 pub use embedded::EmbeddedBroker;
 pub use fetch::{Fetch, Fetcher};
-pub use lookup::Lookup;
+pub use lookup::{Lookup, Moment};
 pub use native::Wake;
 pub use producer::Producer;
 pub use reader::Reader;
@@ -59,6 +59,8 @@ pub enum ErrorKind {
     TooLarge,
     /// The topic takes no such record.
     InvalidRecord,
+    /// A fetched batch or record is damaged.
+    Corrupt,
     /// A write was dropped because another, or its producer, has failed.
     Dropped,
     /// The broker doesn't know the request.
@@ -86,6 +88,7 @@ impl Error {
             }
             Code::UnknownTopic | Code::UnknownTopicOrPartition | Code::UnknownPartition => ErrorKind::UnknownTopic,
             Code::MessageSizeTooLarge | Code::MessageBatchTooLarge => ErrorKind::TooLarge,
+            Code::BadMessage | Code::BadCompression => ErrorKind::Corrupt,
             Code::InvalidRecord => ErrorKind::InvalidRecord,
             Code::PurgeQueue | Code::PurgeInflight | Code::State | Code::Fatal | Code::Fenced => ErrorKind::Dropped,
             Code::InvalidProducerEpoch | Code::InvalidDifferentRecord => ErrorKind::Dropped,

@@ -16,6 +16,17 @@ use crate::{Error, ErrorKind};
 
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(10);
 
+/// A place in a partition.
+#[derive(Clone, Copy, Debug)]
+pub enum Moment {
+    /// Its first offset.
+    Start,
+    /// Its end, short of any open transaction.
+    End,
+    /// Its first record with this timestamp or a later one.
+    Since(i64),
+}
+
 /// Asks the brokers about topics and offsets. Every method blocks, for a limited time.
 #[derive(Clone)]
 pub struct Lookup(pub(crate) Arc<Shared>);
@@ -45,9 +56,24 @@ impl Lookup {
 
     /// A topic's id, partitions and replicas. Asking never creates it.
     pub fn describe(&self, topic: &str) -> Result<TopicFacts, Error> {
+        self.with_description(topic, false, read_description)
+    }
+
+    /// What we may do with a topic, under the names that Kafka's tools use; `None` if the brokers don't say.
+    pub fn permissions(&self, topic: &str) -> Result<Option<Vec<&'static str>>, Error> {
+        self.with_description(topic, true, read_permissions)
+    }
+
+    fn with_description<T>(
+        &self,
+        topic: &str,
+        has_permissions: bool,
+        read: unsafe fn(*const sys::rd_kafka_TopicDescription_t) -> Result<T, Error>,
+    ) -> Result<T, Error> {
         let name = CString::new(topic).expect("a topic name has no NUL");
         // SAFETY: the client, the options, the queue and the name are live. The request copies the collection.
         let event = native::ask(&self.0.client, TIMEOUT, |options, queue| unsafe {
+            sys::rd_kafka_AdminOptions_set_include_authorized_operations(options, has_permissions.into());
             let collection = sys::rd_kafka_TopicCollection_of_topic_names(&mut name.as_ptr(), 1);
             sys::rd_kafka_DescribeTopics(self.0.client.native_ptr(), collection, options, queue);
             sys::rd_kafka_TopicCollection_destroy(collection);
@@ -57,8 +83,27 @@ impl Lookup {
         unsafe {
             let result = sys::rd_kafka_event_DescribeTopics_result(event.ptr());
             let descriptions = sys::rd_kafka_DescribeTopics_result_topics(result, &mut count);
-            read_description(*slice(descriptions, count).and_then(<[_]>::first).expect("one topic was asked for"))
+            read(*slice(descriptions, count).and_then(<[_]>::first).expect("one topic was asked for"))
         }
+    }
+
+    /// The offset of this moment in each partition of any topic; `None` where there is no such record.
+    pub fn offsets(&self, topic: &str, partitions: usize, moment: Moment) -> Result<Vec<Option<i64>>, Error> {
+        let (mut list, name) = (PartitionList::new(), CString::new(topic).expect("a topic name has no NUL"));
+        let time = match moment {
+            Moment::Start => sys::RD_KAFKA_OFFSET_BEGINNING.into(),
+            Moment::End => sys::RD_KAFKA_OFFSET_END.into(),
+            Moment::Since(timestamp) => timestamp.max(0),
+        };
+        (0..partitions as i32).for_each(|partition| list.push(&name, partition, time, &[]));
+        // SAFETY: the client and the list are live.
+        check(unsafe { sys::rd_kafka_offsets_for_times(self.0.client.native_ptr(), list.ptr(), millis(TIMEOUT)) })?;
+        list.iter().map(|listed| check(listed.code).map(|()| Some(listed.offset).filter(|&it| it >= 0))).collect()
+    }
+
+    /// The partitions that this member has.
+    pub fn assigned(&self) -> Vec<PartitionId> {
+        PartitionList::assignment(&self.0.client).iter().filter_map(|it| self.0.id(it.topic, it.partition)).collect()
     }
 
     /// The group's commits for those of these partitions that have one. It waits for open transactions.
@@ -107,4 +152,20 @@ unsafe fn read_description(topic: *const sys::rd_kafka_TopicDescription_t) -> Re
         }
     }
     Ok(facts)
+}
+
+/// # Safety
+/// `topic` is a live description.
+unsafe fn read_permissions(topic: *const sys::rd_kafka_TopicDescription_t) -> Result<Option<Vec<&'static str>>, Error> {
+    const NAMES: [&str; 8] =
+        ["Read", "Write", "Create", "Delete", "Alter", "Describe", "ClusterAction", "DescribeConfigs"];
+    let first = sys::rd_kafka_AclOperation_t::RD_KAFKA_ACL_OPERATION_READ as u32;
+    let mut count = 0;
+    // SAFETY: the caller's promise; the description owns the list. It is read as numbers, since a broker may know more.
+    let operations = unsafe {
+        read_error(sys::rd_kafka_TopicDescription_error(topic))?;
+        slice(sys::rd_kafka_TopicDescription_authorized_operations(topic, &mut count).cast::<u32>(), count)
+    };
+    Ok(operations
+        .map(|all| all.iter().filter_map(|code| NAMES.get(code.checked_sub(first)? as usize).copied()).collect()))
 }

@@ -36,6 +36,8 @@ pub(crate) fn log(level: c_int, facility: &str, text: &str) {
         "CONFWARN" | "FAIL" | "FATAL" | "TXNERR" => {}
         // Each share consumer says that it is a preview, which the manual does once.
         "SHARECONSUMER" => {}
+        // A broker that has just started isn't ready for producers. If that lasts, writes fail and say so.
+        "GETPID" => tracing::debug!(target: "resurge::kafka", "{facility}: {text}"),
         _ if level <= 4 => tracing::warn!(target: "resurge::kafka", "{facility}: {text}"),
         _ => tracing::info!(target: "resurge::kafka", "{facility}: {text}"),
     }
@@ -45,7 +47,7 @@ pub(crate) fn log(level: c_int, facility: &str, text: &str) {
 pub(crate) fn ask(
     client: &Client,
     timeout: Duration,
-    send: impl FnOnce(*const sys::rd_kafka_AdminOptions_t, *mut sys::rd_kafka_queue_t),
+    send: impl FnOnce(*mut sys::rd_kafka_AdminOptions_t, *mut sys::rd_kafka_queue_t),
 ) -> Result<Event, Error> {
     let queue = Queue::new(client);
     // SAFETY: the client is live, and the options are ours. A request copies them.

@@ -11,7 +11,7 @@ use resurge_core::engine::PartitionId;
 
 use crate::consumer::Shared;
 use crate::native::{self, Queue, Topic, Wake, check};
-use crate::{Error, Fetch, Fetcher};
+use crate::{Error, Fetch, Fetcher, Lookup};
 
 /// A consumer with no group. Dropping it may block briefly.
 pub struct Reader {
@@ -29,6 +29,11 @@ impl Reader {
         let events = Queue::main(&client).waking(wake.clone());
         let shared = Shared::new(client, events, topics, wake);
         Ok(Self { reading: BTreeSet::new(), topics: BTreeMap::new(), fetcher: Fetcher::new(shared.clone()), shared })
+    }
+
+    /// Asks the brokers about topics and offsets.
+    pub fn lookup(&self) -> Lookup {
+        Lookup(self.shared.clone())
     }
 
     /// Reads a partition from `offset`, or from its first record. What was prefetched of it is dropped.

@@ -147,7 +147,7 @@ impl ShareMember {
         let run = batch.last_mut().expect("one was just added");
         match message.read(&mut self.headers) {
             Ok(record) => run.records.push(record),
-            Err(Fetch::Failed(error)) => run.unreadable.push((offset, error)),
+            Err(Fetch::Failed(error)) => run.unreadable.push((offset, error.text)),
             Err(_) => {}
         }
     }

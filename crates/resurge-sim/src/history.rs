@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
+use resurge_core::control::Command;
 use resurge_core::engine::{Ack, Commit, PartitionId, Status};
 use resurge_core::journal::{Entry, Request};
 use resurge_core::progress::{ProgressMap, Standing};
@@ -23,6 +24,9 @@ pub struct Position {
 }
 
 impl Position {
+    /// The offsets from this one on are redriven records', of which no commit speaks.
+    pub const REDRIVEN: i64 = 1 << 40;
+
     /// The record that a request in this partition of a retry topic is for.
     pub fn of_request(partition: PartitionId, request: &Request<'_>) -> Self {
         Self { partition: PartitionId { partition: request.partition, ..partition }, offset: request.parked.offset }
@@ -59,6 +63,10 @@ pub enum Ending {
 pub enum Event {
     /// A record became readable.
     Produced(Position, Payload),
+    /// An operator has redriven a record.
+    Redriven(Position, Payload),
+    /// An operator has given an order.
+    Ordered(Box<Command>),
     /// Retention or compaction removed a record.
     Deleted(Position),
     /// A topic got a new partition.
@@ -183,6 +191,10 @@ impl fmt::Display for Event {
             Self::Produced(position, payload) => {
                 write!(f, "{position} is produced, with key {:?}", payload.key().map(String::from_utf8_lossy))
             }
+            Self::Redriven(position, payload) => {
+                write!(f, "{position} is redriven, with key {:?}", payload.key().map(String::from_utf8_lossy))
+            }
+            Self::Ordered(command) => write!(f, "ORDER: {command}"),
             Self::Deleted(position) => write!(f, "{position} is deleted"),
             Self::PartitionAdded(partition) => write!(f, "{} is added", Named(*partition)),
             Self::Assigned(member, partition) => write!(f, "m{member} takes over {}", Named(*partition)),
@@ -250,6 +262,7 @@ impl Event {
     pub fn position(&self) -> Option<Position> {
         match *self {
             Self::Produced(position, _)
+            | Self::Redriven(position, _)
             | Self::Deleted(position)
             | Self::Acquired(_, position, _)
             | Self::Acknowledged(position, _)

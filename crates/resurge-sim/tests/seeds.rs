@@ -10,6 +10,7 @@ fn every_promise_holds_for_twenty_thousand_seeds() {
         [totals.dead_letters, totals.take_overs, totals.disruptions, totals.pauses, totals.entries, totals.trims];
     assert!(common.iter().all(|&count| count > 5000), "{totals:?}");
     assert!(totals.outages > 100 && totals.killers > 50 && totals.full_maps > 0, "{totals:?}");
+    assert!(totals.redriven > 5000 && totals.skipped_by_order > 500, "{totals:?}");
 }
 
 #[test]

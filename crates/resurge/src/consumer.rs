@@ -10,8 +10,8 @@ use tokio::sync::mpsc;
 
 use crate::runtime::{self, Event, Hooks};
 use crate::{
-    BoxError, Config, DeadLettered, Decode, Emit, Error, GroupType, Guarantee, Handle, Handler, Ordering, Outage,
-    Policy, Record, Recovered, Retry, Retrying, Secret, Settings, Start,
+    Alert, BoxError, Config, DeadLettered, Decode, Emit, Error, GroupType, Guarantee, Handle, Handler, Ordering,
+    Outage, Policy, Record, Recovered, Retry, Retrying, Secret, Settings, Start,
 };
 
 /// The size of a batch handler's batches, unless `handler.batch` is set.
@@ -157,6 +157,12 @@ impl Consumer {
     /// Calls `hook` whenever an outage begins or ends.
     pub fn on_outage(mut self, hook: impl Fn(&Outage) + Send + Sync + 'static) -> Self {
         self.hooks.outage.push(Box::new(hook));
+        self
+    }
+
+    /// Calls `hook` with each alert. They are grouped, so that a storm is a few calls.
+    pub fn on_alert(mut self, hook: impl Fn(&Alert) + Send + Sync + 'static) -> Self {
+        self.hooks.alert.push(Box::new(hook));
         self
     }
 

@@ -2,7 +2,7 @@
 
 use crate::{ConfigError, Incident};
 
-/// Why a consumer didn't start, or couldn't go on. Each message names the cause and the remedy.
+/// Why a consumer didn't start or couldn't go on, or why an operation failed. Each message names the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -18,6 +18,9 @@ pub enum Error {
     /// The Kafka client, or its transactions, failed beyond repair.
     #[error("{0}")]
     Kafka(String),
+    /// An operator's command can't be carried out as it stands.
+    #[error("{0}")]
+    Refused(String),
     /// A failure's verdict, or its `give_up`, is `stop`. Its record is still pending.
     #[error("stopped at {} ({}); the record is still pending, and is called again after a restart", .0.delivery, .0.failure)]
     Stopped(Box<Incident>),

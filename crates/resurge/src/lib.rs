@@ -6,7 +6,7 @@
 //! ```
 //!
 //! Start with [`Consumer`]. [`Policy`] classifies errors by their type, and [`settings`] has the same settings as
-//! `resurge.toml`.
+//! `resurge.toml`. [`operate`] has what the operators' commands do.
 
 mod classify;
 mod config;
@@ -14,6 +14,7 @@ mod consumer;
 mod error;
 mod handle;
 mod handler;
+pub mod operate;
 mod record;
 mod runtime;
 #[cfg(feature = "testing")]
@@ -26,8 +27,10 @@ pub use error::Error;
 pub use handle::Handle;
 pub use handler::{Answers, Emit, Handler};
 pub use record::{Decode, Json, Raw, Record};
+pub use resurge_core::alerts::{Alert, AlertKind};
 pub use resurge_core::engine::{
-    DeadLettered, Delayed, GuardStatus, Incident, PartitionStatus, Recovered, Retrying, ShareStatus, Status,
+    DeadLettered, Delayed, Extent, GuardStatus, Incident, LATENCY_BOUNDS, Latency, PartitionStatus, Recovered,
+    Retrying, ShareStatus, Stall, Status,
 };
 pub use resurge_core::record::{Delivery, Header};
 pub use resurge_core::secrets::{Secret, Secrets};

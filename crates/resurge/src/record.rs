@@ -46,6 +46,11 @@ impl<T> Record<T> {
         self.delivery.attempt
     }
 
+    /// How often an operator has redriven it.
+    pub fn redrives(&self) -> u32 {
+        self.delivery.source.redrives()
+    }
+
     /// In a share group, how often the broker had handed it out when resurge got it, from 1.
     pub fn delivery_count(&self) -> Option<u16> {
         Some(self.delivery.delivery_count).filter(|&count| count > 0)

@@ -1,9 +1,8 @@
 //! `resurge run`.
 
-use resurge::Consumer;
-
 use crate::handlers::Handlers;
 use crate::options::{FileOption, Overrides};
+use crate::webhook::Webhook;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -19,16 +18,13 @@ pub async fn run(file: &FileOption, Arguments { drain, overrides }: Arguments) -
     config.settings.drain = drain;
     let plan = config.plan()?;
     let mut handlers = Handlers::default();
-    let mut consumer = Consumer::from_config(config.clone());
-    for topic in &plan.topics {
-        let handler = handlers.start(&plan, topic).map_err(|problem| config.explain(&problem))?;
-        consumer = consumer.topic_handler(&*topic.name, handler);
-    }
+    let (consumer, webhook) =
+        Webhook::attach(handlers.consumer(&config)?, &plan).map_err(|problem| config.explain(&problem))?;
     if let Some(address) = plan.settings.admin.listen {
         crate::admin::serve(address, consumer.handle()).await?;
     }
     let result = consumer.run().await;
-    handlers.stop().await;
+    tokio::join!(handlers.stop(), webhook.stop());
     result?;
     tracing::info!("stopped");
     Ok(())

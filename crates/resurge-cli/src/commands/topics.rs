@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use resurge::plan::{Plan, TransactionPlan};
-use resurge::topics::{Needed, Role, TopicFacts, needed};
+use resurge::topics::{Needed, Role, TopicFacts, for_operators, needed};
 use serde::Serialize;
 
 use crate::options::{FileOption, Reporting};
@@ -13,6 +13,9 @@ use crate::options::{FileOption, Reporting};
 struct Report {
     topics: Vec<Topic>,
     permissions: Vec<Permission>,
+    /// What only operators' commands need. A member runs without them.
+    operator_topics: Vec<Topic>,
+    operator_permissions: Vec<Permission>,
 }
 
 #[derive(Serialize)]
@@ -39,15 +42,22 @@ pub fn run(file: &FileOption, arguments: Reporting) -> anyhow::Result<()> {
         tracing::warn!("the sources' partitions and replicas are unknown, and their size limit is taken to be Kafka's default: {error}");
     });
     let is_known = sources.is_ok();
-    let needed = needed(&plan, &sources.unwrap_or_else(|_| vec![TopicFacts::default(); plan.topics.len()]));
+    let sources = sources.unwrap_or_else(|_| vec![TopicFacts::default(); plan.topics.len()]);
+    let (needed, optional) = (needed(&plan, &sources), for_operators(&plan, &sources));
     let topic = |needed: &Needed| Topic {
         name: needed.name.to_string(),
         role: needed.role.to_string(),
-        partitions: is_known.then_some(needed.partitions),
+        partitions: (is_known || matches!(needed.role, Role::Control | Role::States)).then_some(needed.partitions),
         replicas: is_known.then_some(needed.replicas),
         config: needed.config().into_iter().collect(),
     };
-    let report = Report { topics: needed.iter().map(topic).collect(), permissions: permissions(&plan, &needed) };
+    let letters = needed.iter().filter(|it| it.role == Role::DeadLetter);
+    let report = Report {
+        topics: needed.iter().map(topic).collect(),
+        permissions: permissions(&plan, &needed),
+        operator_topics: optional.iter().map(topic).collect(),
+        operator_permissions: optional.iter().chain(letters).map(|it| on_topic(&plan, it, true)).collect(),
+    };
     let mut out = io::stdout().lock();
     if arguments.json {
         return Ok(writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?);
@@ -68,18 +78,19 @@ fn permissions(plan: &Plan, needed: &[Needed]) -> Vec<Permission> {
         .map(|it| it.id.split_once(TransactionPlan::RANDOM).map_or(it.id.clone(), |(prefix, _)| format!("{prefix}*")));
     all.extend(ids.map(|id| on("transactional-id", &id, vec!["Write"])));
     all.extend(plan.topics.iter().map(|topic| on("topic", &topic.name, vec!["Read", "DescribeConfigs"])));
-    for Needed { name, role, .. } in needed {
-        let (always, to_create): (&[_], &[_]) = match role {
-            Role::Retry => (&["Read", "Write", "Delete", "DescribeConfigs"], &["Create", "Alter"]),
-            Role::DeadLetter => (&["Write", "DescribeConfigs"], &["Create"]),
-        };
-        all.push(on("topic", name, [always, if plan.settings.create_topics { to_create } else { &[] }].concat()));
-    }
+    all.extend(needed.iter().map(|needed| on_topic(plan, needed, false)));
     all
 }
 
-fn print(out: &mut impl Write, report: &Report, mirrors_source: bool) -> io::Result<()> {
-    for Topic { name, role, partitions, replicas, config } in &report.topics {
+fn on_topic(plan: &Plan, Needed { name, role, .. }: &Needed, is_operators: bool) -> Permission {
+    let to_read: &[_] = if is_operators && *role == Role::DeadLetter { &["Read"] } else { &[] };
+    let to_create: &[_] = if *role == Role::Retry { &["Create", "Alter"] } else { &["Create"] };
+    let operations = [to_read, role.permissions(), if plan.settings.create_topics { to_create } else { &[] }].concat();
+    Permission { resource: "topic", name: name.to_string(), operations }
+}
+
+fn print_topics(out: &mut impl Write, topics: &[Topic]) -> io::Result<()> {
+    for Topic { name, role, partitions, replicas, config } in topics {
         let number = |known: &Option<usize>, name: &str| known.map_or(format!("${name}"), |number| number.to_string());
         let (partitions, replicas) = (number(partitions, "SOURCE_PARTITIONS"), number(replicas, "SOURCE_REPLICAS"));
         writeln!(out, "# The {role} topic")?;
@@ -88,6 +99,11 @@ fn print(out: &mut impl Write, report: &Report, mirrors_source: bool) -> io::Res
         config.iter().try_for_each(|(key, value)| write!(out, " \\\n  --config {key}={value}"))?;
         writeln!(out, "\n")?;
     }
+    Ok(())
+}
+
+fn print(out: &mut impl Write, report: &Report, mirrors_source: bool) -> io::Result<()> {
+    print_topics(out, &report.topics)?;
     if report.topics.iter().any(|topic| topic.role == Role::Retry.to_string()) {
         let partitions =
             if mirrors_source { "as many partitions as its source" } else { "a partition for each process" };
@@ -95,7 +111,15 @@ fn print(out: &mut impl Write, report: &Report, mirrors_source: bool) -> io::Res
         writeln!(out, "# resurge trims it, which is what Delete is for.\n")?;
     }
     writeln!(out, "# Permissions, and Write on the topics that handlers emit to:")?;
-    report.permissions.iter().try_for_each(|Permission { resource, name, operations }| {
+    print_permissions(out, &report.permissions)?;
+    writeln!(out, "\n# A member runs without the rest, which is for status, pause, skip, redrive and the like.\n")?;
+    print_topics(out, &report.operator_topics)?;
+    writeln!(out, "# Operators need the permissions above and these, and members those on the control topic:")?;
+    print_permissions(out, &report.operator_permissions)
+}
+
+fn print_permissions(out: &mut impl Write, permissions: &[Permission]) -> io::Result<()> {
+    permissions.iter().try_for_each(|Permission { resource, name, operations }| {
         writeln!(out, "#   {resource} {}: {}", name.escape_debug(), operations.join(", "))
     })
 }

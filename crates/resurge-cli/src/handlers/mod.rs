@@ -1,15 +1,16 @@
 //! Builds each topic's handler from `[handler]`.
 
 mod command;
-mod http;
+pub mod http;
 mod schema;
 
+use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use resurge::plan::{Plan, TopicPlan};
 use resurge::settings::{self, Problem};
-use resurge::{Failure, Handler, Raw, Secret};
+use resurge::{Config, ConfigError, Consumer, Failure, Handler, Raw, Secret};
 
 use command::Child;
 use http::Endpoint;
@@ -22,10 +23,10 @@ pub struct Handlers {
 }
 
 /// A handler setting that can't be used.
-struct Fault {
+pub struct Fault {
     key: &'static str,
-    message: String,
-    help: &'static str,
+    pub message: String,
+    pub help: &'static str,
 }
 
 impl Fault {
@@ -58,6 +59,23 @@ pub fn check(plan: &Plan, topic: &TopicPlan) -> Result<(), Problem> {
     prepare(topic).map(drop).map_err(|fault| fault.locate(plan, topic))
 }
 
+/// Finds out whether a topic's handler can be reached, and sends it nothing.
+pub async fn reach(topic: &TopicPlan) -> Result<String, String> {
+    if let Some(url) = &topic.handler.url {
+        return http::reach(url, &topic.handler).await;
+    }
+    let Some(program) = topic.handler.command.iter().flatten().next().map(Secret::expose) else {
+        return Ok("none is configured, as with a handler in Rust".to_owned());
+    };
+    let path = std::env::var_os("PATH").filter(|_| !program.contains('/')).unwrap_or_default();
+    let mut candidates = std::env::split_paths(&path).map(|dir| dir.join(program));
+    let found =
+        candidates.find(|file| file.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0));
+    found
+        .map(|file| format!("{} can be run", file.display()))
+        .ok_or(format!("{program} is no program here; check handler.command"))
+}
+
 fn prepare(topic: &TopicPlan) -> Result<(Option<Schema>, Option<Endpoint>), Fault> {
     if topic.batch > 1 && topic.handler.command.is_some() {
         let help = "write batch = 1: the child gets up to `concurrency` lines before it must answer any";
@@ -68,8 +86,13 @@ fn prepare(topic: &TopicPlan) -> Result<(Option<Schema>, Option<Endpoint>), Faul
 }
 
 impl Handlers {
-    pub fn start(&mut self, plan: &Plan, topic: &TopicPlan) -> Result<Handler, Problem> {
-        self.build(plan, topic).map_err(|fault| fault.locate(plan, topic))
+    /// A consumer with each topic's handler started.
+    pub fn consumer(&mut self, config: &Config) -> Result<Consumer, ConfigError> {
+        let plan = config.plan()?;
+        plan.topics.iter().try_fold(Consumer::from_config(config.clone()), |consumer, topic| {
+            let handler = self.build(&plan, topic).map_err(|fault| config.explain(&fault.locate(&plan, topic)))?;
+            Ok(consumer.topic_handler(&*topic.name, handler))
+        })
     }
 
     fn build(&mut self, plan: &Plan, topic: &TopicPlan) -> Result<Handler, Fault> {

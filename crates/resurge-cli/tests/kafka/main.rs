@@ -11,6 +11,7 @@ mod http_handler;
 mod ledger;
 mod library;
 mod memory;
+mod operating;
 mod outages;
 mod parking;
 mod progress;

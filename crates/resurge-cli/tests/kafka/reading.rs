@@ -65,16 +65,21 @@ fn aborted_records_are_not_delivered_and_lag_reaches_0_past_the_last_marker() {
     assert_eq!(java_lags(&topic), ["0"]);
 }
 
+/// What overwrites the first letter of the word `damaged` in the broker's file of partition 0.
+pub fn tamper(topic: &Topic) -> impl Fn(&[u8]) {
+    let segment = testbed::test_cluster_dir().join(format!("node-0.data/{}-0/{:020}.log", topic.name, 0));
+    let position = std::fs::read(&segment).unwrap().windows(7).position(|bytes| bytes == b"damaged").unwrap();
+    let file = std::fs::File::options().write(true).open(&segment).unwrap();
+    move |byte| std::os::unix::fs::FileExt::write_all_at(&file, byte, position as u64).unwrap()
+}
+
 #[test]
 fn a_corrupt_batch_is_named_and_never_skipped() {
     let topic = Topic::new(2);
     for value in ["first", "damaged", "last"] {
         topic.produce_with(&[], (0..2).map(|partition| (partition, value.to_owned(), value.into())));
     }
-    let segment = testbed::test_cluster_dir().join(format!("node-0.data/{}-0/{:020}.log", topic.name, 0));
-    let position = std::fs::read(&segment).unwrap().windows(7).position(|bytes| bytes == b"damaged").unwrap();
-    let file = std::fs::File::options().write(true).open(&segment).unwrap();
-    let overwrite = |byte: &[u8]| std::os::unix::fs::FileExt::write_all_at(&file, byte, position as u64).unwrap();
+    let overwrite = tamper(&topic);
     overwrite(b"D");
     let server = Server::start(|_| reply(200));
     let member = topic.run(&server, "");

@@ -24,7 +24,8 @@ impl Engine {
             && let Some(index) = partition.next_ready(&rules, &mut self.memory)
         {
             let entry = &partition.ledger[index];
-            if rest.len() + 2 > batch_max(entry) || !entry.is_plainly_due(self.now) || partition.may_divert(index) {
+            let is_other = partition.may_divert(index) || self.orders.skip_of(partition, index).is_some();
+            if rest.len() + 2 > batch_max(entry) || !entry.is_plainly_due(self.now) || is_other {
                 partition.ready.push_front(index);
                 break;
             }
@@ -63,7 +64,7 @@ impl Engine {
 
     /// Any of the records may be at fault, so none uses an attempt, and they go again in batches of half the size.
     fn split(&mut self, ids: &[CallId], mut failure: Failure) {
-        self.clean(&mut failure);
+        failure.clean(&self.plan.secrets);
         let partition = self.partitions.expect(ids[0].ownership);
         let policy = &self.plan.topics[partition.id.topic].policy;
         let (verdict, rule) = policy.classify(&failure);

@@ -62,7 +62,7 @@ impl Engine {
     #[inline]
     fn take_turn(&mut self, ownership: Ownership) -> Turn {
         let Some(partition) = self.partitions.owned(ownership) else { return Turn::Idle };
-        if !partition.is_confirmed || partition.leaving.is_some() {
+        if !partition.is_confirmed || partition.leaving.is_some() || partition.is_paused_by_order {
             return Turn::Idle;
         }
         let topic = partition.id.topic;
@@ -79,7 +79,12 @@ impl Engine {
         };
         let Some(index) = index else { return Turn::Idle };
         let id = CallId { ownership, entry: index };
-        let standing = self.partitions.expect(ownership).ledger[index].standing();
+        let partition = self.partitions.expect(ownership);
+        if self.orders.skip_of(partition, index).is_some() {
+            self.skip(id);
+            return Turn::Again;
+        }
+        let standing = partition.ledger[index].standing();
         if standing.is_some() && self.shares.is_some() && self.divert(id) {
             return Turn::Again;
         }
@@ -163,6 +168,7 @@ impl Engine {
             return;
         };
         partition.running -= 1;
+        self.watch.latency.add(self.now.since_micros(partition.ledger[id.entry].since));
         let guard = &mut self.guards[partition.id.topic];
         (guard.running, guard.active_at) = (guard.running - 1, self.now);
         let is_lost = partition.leaving == Some(Leaving::Lost);
@@ -228,6 +234,7 @@ impl Engine {
         }
         let partition = self.partitions.expect(id.ownership);
         partition.finish(id.entry, &mut self.memory);
+        partition.watch.has_moved = true;
         partition.schedule(&mut self.runnable);
         partition.resume_if_due(self.now, &self.memory, &mut self.actions);
     }

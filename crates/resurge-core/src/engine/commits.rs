@@ -162,10 +162,15 @@ impl Engine {
             partition.journal.commit_ended(!failures.contains_key(&partition.id));
             let Some(&error) = failures.get(&partition.id) else {
                 (partition.committed, partition.commit_error) = (Some(offset), None);
-                partition.committed_by = self.commits.count;
+                (partition.committed_by, self.watch.group_error) = (self.commits.count, None);
                 partition.is_confirmed |= confirms && partition.journal.is_restored();
                 partition.journal.has_work |= partition.journal.wants_claim();
                 partition.schedule(&mut self.runnable);
+                if let missing @ 1.. = std::mem::take(&mut partition.journal.missing) {
+                    self.counters.parked_lost += missing as u64;
+                    let notice = Notice::ParkedLost(partition.source.clone(), missing);
+                    self.notify(notice);
+                }
                 continue;
             };
             partition.is_dirty = true;

@@ -35,8 +35,8 @@ pub(super) struct Entry {
     pub lane: Option<Lane>,
     pub link: Link,
     pub trouble: Option<Box<Trouble>>,
-    /// The source of a parked record whose topic has since been recreated.
-    pub former_source: Option<Arc<Source>>,
+    /// The source of a parked record that was redriven, or whose topic has since been recreated.
+    pub other_source: Option<Arc<Source>>,
 }
 
 /// What comes after an entry in its lane.
@@ -130,7 +130,7 @@ impl Trouble {
 impl Entry {
     #[inline]
     pub fn new(record: Fetched, lane: Option<Lane>, now: Time) -> Self {
-        Self { record, phase: Phase::Queued, since: now, lane, link: Link::Last, trouble: None, former_source: None }
+        Self { record, phase: Phase::Queued, since: now, lane, link: Link::Last, trouble: None, other_source: None }
     }
 
     #[inline]

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use super::entry::{Link, Phase};
 use super::guard::State;
 use super::{CallId, Engine, Notice, Retrying, StopCause, Timer};
-use crate::dead_letter::{ERROR_BYTES_MAX, MESSAGE_BYTES_MAX};
 use crate::policy::{History, Ladder, Step, Suspicion};
 use crate::progress::Standing;
 use crate::settings::GiveUp;
@@ -14,13 +13,8 @@ use crate::time::Time;
 use crate::verdict::{Failure, Reason, Verdict};
 
 impl Engine {
-    pub(super) fn clean(&self, failure: &mut Failure) {
-        self.plan.secrets.clean(&mut failure.error, ERROR_BYTES_MAX);
-        self.plan.secrets.clean(&mut failure.message, MESSAGE_BYTES_MAX);
-    }
-
     pub(super) fn fail(&mut self, id: CallId, mut failure: Failure, was_alone: bool) {
-        self.clean(&mut failure);
+        failure.clean(&self.plan.secrets);
         let partition = self.partitions.expect(id.ownership);
         let topic = partition.id.topic;
         let (verdict, rule) = self.plan.topics[topic].policy.classify(&failure);
@@ -68,6 +62,7 @@ impl Engine {
         partition.charge(id.entry, &mut self.memory);
         partition.touch(id.entry);
         match step {
+            _ if self.orders.skip_of(partition, id.entry).is_some() => self.skip(id),
             Step::Wait(wait) => {
                 let incident = partition.incident(id.entry, attempt);
                 let is_parked = self.wait(id, self.now + wait);
@@ -181,17 +176,27 @@ impl Engine {
         }
         let (topic, guard) = (&self.plan.topics[partition.id.topic], &mut self.guards[partition.id.topic]);
         let ladder = topic.policy.ladder(rule);
+        let choice = match (reason, ladder.give_up) {
+            (Reason::Operator, _) if self.orders.skip_of(partition, id.entry).is_some_and(|it| it.is_saved) => {
+                GiveUp::Skip
+            }
+            (Reason::Operator, _) => GiveUp::DeadLetter,
+            // Dropped, it would pass for a redrive that has succeeded.
+            (_, GiveUp::Skip) if partition.delivery(id.entry, 0).source.redrive.is_some() => GiveUp::DeadLetter,
+            (_, choice) => choice,
+        };
         let trouble = partition.ledger[id.entry].troubled();
         trouble.given_up = Some((reason, rule));
         let attempts = trouble.last_attempt();
-        match ladder.give_up {
+        match choice {
             GiveUp::DeadLetter => {
                 // What the next owner is to do, should no dead letter be confirmed by then. One more call, where the
                 // attempts allow it, gives it an invalid record's error.
                 let may_call = reason == Reason::Invalid && trouble.history.attempts < ladder.attempts;
                 let standing = if may_call { Standing::Due(self.now) } else { Standing::GivenUp { reason, rule } };
                 partition.set_standing(id.entry, standing);
-                if topic.dead_letter_limit.is_none_or(|limit| guard.allows_dead_letter(limit)) {
+                let limit = topic.dead_letter_limit.filter(|_| reason != Reason::Operator);
+                if limit.is_none_or(|limit| guard.allows_dead_letter(limit)) {
                     return self.write_dead_letter(id, reason, rule);
                 }
                 partition.enter(id.entry, Phase::Held, self.now);

@@ -75,6 +75,8 @@ pub(super) struct Guard {
     dead_letters: VecDeque<u64>,
     /// Whether `dead_letter.limit` has paused the topic.
     pub is_tripped: bool,
+    /// Whether an operator has paused all of the topic that we own, so that no evidence can come.
+    pub is_paused_by_order: bool,
 }
 
 impl Default for Guard {
@@ -103,6 +105,7 @@ impl Default for Guard {
             ended: 0,
             dead_letters: VecDeque::new(),
             is_tripped: false,
+            is_paused_by_order: false,
         }
     }
 }
@@ -234,6 +237,12 @@ impl Guard {
         }
         (self.successes, self.throttled, self.throttled_at) = (0, 0, 0);
         is_throttled && was_free
+    }
+
+    /// Starts `dead_letter.limit` afresh, and returns whether it had paused the topic.
+    pub fn release_limit(&mut self) -> bool {
+        self.is_tripped.then(|| self.dead_letters.clear());
+        std::mem::take(&mut self.is_tripped)
     }
 
     /// Books a dead letter, unless it would be more than `limit` of the latest records.

@@ -64,7 +64,7 @@ impl Engine {
                 }
                 partition.held += cost;
                 self.memory.records += cost;
-                next_offset = record.offset + 1;
+                (next_offset, partition.watch.read_timestamp) = (record.offset + 1, record.timestamp);
                 partition.backlog.push_back(record);
             }
             (partition.next_offset, partition.is_at_end) = (Some(next_offset), false);
@@ -89,6 +89,12 @@ impl Engine {
     /// A fetch failed. It is repeated from the same offset, since the client would skip a corrupt batch.
     pub fn handle_fetch_failed(&mut self, id: PartitionId, error: String) {
         let Some(partition) = self.partitions.find(id) else { return };
+        if let Some(skipped) = self.orders.unreadable(partition) {
+            partition.pause(Pause::until(self.now), &mut self.actions);
+            (partition.next_offset, partition.is_dirty, partition.fetch_error) = (Some(skipped.end), true, None);
+            let notice = Notice::PassedOver(partition.source.clone(), skipped);
+            return self.notify(notice);
+        }
         partition.pause(Pause::until(self.now + REFETCH_DELAY), &mut self.actions);
         if partition.fetch_error.replace(error.clone()).as_ref() != Some(&error) {
             let notice = Notice::FetchFailed(partition.source.clone(), error);

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Ack, TransactionError, TransactionStep};
+use crate::alerts::Alert;
+use crate::control::Order;
 use crate::progress::Unusable;
 use crate::record::{Delivery, Header, Headers, Payload, Source};
 use crate::verdict::{Failure, Reason, Verdict};
@@ -309,7 +311,7 @@ pub enum Notice {
     DeadLettered(DeadLettered),
     /// A record succeeded after failing.
     Recovered(Recovered),
-    /// A record was dropped, as `give_up = "skip"` asks.
+    /// A record was dropped, as `give_up = "skip"` or an operator asks.
     Skipped(Incident, Reason),
     /// A record is held, as `give_up = "hold"` asks.
     Held(Incident, Reason),
@@ -317,7 +319,7 @@ pub enum Notice {
     OutageBegan(Arc<str>, Arc<Failure>),
     /// A call for this topic has succeeded, after an outage of this long.
     OutageEnded(Arc<str>, Duration),
-    /// This topic's outage has outlasted `outage.limit`.
+    /// This topic's outage has outlasted `outage.limit`, or an operator has ended it.
     OutageLapsed(Arc<str>),
     /// This topic's calls are throttled, so fewer run at a time.
     Throttled(Arc<str>),
@@ -363,4 +365,10 @@ pub enum Notice {
     PollFailed(String),
     /// This many acknowledgements have failed for this reason, so their records will be delivered again.
     AcknowledgingFailed(usize, String),
+    /// An operator has given this order.
+    Ordered(Order),
+    /// These offsets can't be read, and were passed over as an operator asks.
+    PassedOver(Arc<Source>, Range<i64>),
+    /// Something is worth an operator's attention.
+    Alert(Alert),
 }

@@ -12,7 +12,7 @@ use crate::record::Payload;
 const RECORD_OVERHEAD: usize = 160;
 
 /// What a parked record takes of the index: its slot, and its place among the lanes and on the agenda.
-pub(super) const SLOT_COST: usize = 64;
+pub(crate) const SLOT_COST: usize = 64;
 
 /// Shares are never larger than for this many partitions, which leaves room for those assigned later.
 const PARTITIONS_MIN: usize = 4;

@@ -22,6 +22,7 @@ mod isolation;
 mod journal;
 mod ledger;
 mod memory;
+mod orders;
 mod outage;
 mod ownership;
 mod partition;
@@ -29,6 +30,7 @@ mod rate;
 mod shares;
 mod status;
 mod transactions;
+mod watch;
 mod writes;
 
 use std::cmp::Reverse;
@@ -38,6 +40,7 @@ use std::time::Duration;
 
 use slab::Slab;
 
+use crate::alerts::Alerter;
 use crate::plan::Plan;
 use crate::time::Time;
 use commits::Commits;
@@ -46,6 +49,8 @@ use guard::Guard;
 pub use io::*;
 use isolation::Isolation;
 use memory::Memory;
+pub(crate) use memory::SLOT_COST;
+use orders::Orders;
 pub use ownership::LEAVE_TIME;
 use ownership::{HandOver, Topic};
 use partition::{Leaving, Partition};
@@ -55,6 +60,8 @@ pub use shares::{Ack, Acquired, ShareStatus};
 pub use status::*;
 use transactions::Transactions;
 pub use transactions::{TransactionError, TransactionErrorKind, TransactionStep};
+use watch::Watch;
+pub use watch::{Extent, LATENCY_BOUNDS, Latency, Stall};
 use writes::Writes;
 
 /// The engine wakes at least every [`commits::INTERVAL`], so after this long a gap the process was frozen.
@@ -94,6 +101,9 @@ pub struct Engine {
     hand_over: Option<HandOver>,
     rejoin_at: Option<Time>,
     stopping: Option<StopCause>,
+    orders: Orders,
+    watch: Watch,
+    alerter: Alerter,
     counters: Counters,
     actions: VecDeque<Action>,
 }
@@ -198,7 +208,7 @@ impl Engine {
             rng,
             key_hasher: foldhash::quality::FixedState::with_seed(seed),
             partitions: Partitions::default(),
-            topics: plan.topics.iter().map(|topic| Topic::new(topic, plan.settings.is_share())).collect(),
+            topics: plan.topics.iter().map(|topic| Topic::new(topic, &plan.settings)).collect(),
             runnable: VecDeque::new(),
             running: 0,
             batches: HashMap::default(),
@@ -216,6 +226,9 @@ impl Engine {
             hand_over: None,
             rejoin_at: None,
             stopping: None,
+            orders: Orders::default(),
+            watch: Watch::new(&plan),
+            alerter: Alerter::default(),
             counters: Counters::default(),
             actions: VecDeque::new(),
             plan,
@@ -279,6 +292,9 @@ impl Engine {
             self.timers.retain(|&Reverse((due, timer))| !is_stale(due, timer));
             self.timers.shrink_to(2 * self.timers.len());
         }
+        self.follow_orders();
+        self.watch_for_stalls();
+        self.alerter.tick(self.now).into_iter().for_each(|alert| self.notify(Notice::Alert(alert)));
         self.stop_if_drained();
     }
 
@@ -306,6 +322,7 @@ impl Engine {
     }
 
     fn notify(&mut self, notice: Notice) {
+        self.alerter.note(&self.plan, &notice, self.now);
         self.actions.push_back(Action::Notice(Box::new(notice)));
     }
 }

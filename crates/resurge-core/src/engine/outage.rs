@@ -111,7 +111,7 @@ impl Engine {
 
     /// When this topic's guard next decides something by itself.
     fn guard_deadline(&self, topic: usize) -> Option<Time> {
-        let guard = &self.guards[topic];
+        let guard = Some(&self.guards[topic]).filter(|guard| !guard.is_paused_by_order)?;
         let is_idle = guard.running == 0 && !self.isolation.is_active() && self.runnable.is_empty();
         let is_quiet = is_idle && self.limiters.iter().all(|limiter| limiter.next_deadline().is_none());
         match guard.state {
@@ -144,7 +144,7 @@ impl Engine {
         has_decided
     }
 
-    fn decide(&mut self, topic: usize) {
+    pub(super) fn decide(&mut self, topic: usize) {
         let partitions = self.partitions.iter().filter(|partition| partition.id.topic == topic);
         let held_up: usize = partitions.map(|it| it.followers + it.backlog.len() + it.journal.parked()).sum();
         let guard = &mut self.guards[topic];

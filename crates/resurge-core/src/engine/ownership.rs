@@ -10,7 +10,7 @@ use super::{Action, Assignment, Commit, Engine, Notice, Ownership, PartitionId, 
 use crate::plan::TopicPlan;
 use crate::progress::{self, ProgressMap, Standing, Unusable};
 use crate::record::Source;
-use crate::settings::Start;
+use crate::settings::{Settings, Start};
 use crate::time::Time;
 use crate::topics::stranded;
 
@@ -49,17 +49,20 @@ pub(super) struct Topic {
     /// No inherited wait is longer, whatever its writer's clock said.
     pub longest_wait: Duration,
     pub partition_count: usize,
+    /// What the requests for it carry.
+    pub addressee: u64,
     id: u128,
     /// Another id, which the latest description gave.
     rival: Option<u128>,
 }
 
 impl Topic {
-    pub fn new(plan: &TopicPlan, is_share: bool) -> Self {
-        let stand_in = if is_share { longest_stand_in(plan) } else { Duration::ZERO };
+    pub fn new(plan: &TopicPlan, settings: &Settings) -> Self {
+        let stand_in = if settings.is_share() { longest_stand_in(plan) } else { Duration::ZERO };
         Self {
             longest_wait: plan.policy.longest_wait().max(stand_in) + Duration::from_millis(1),
             partition_count: 0,
+            addressee: crate::journal::addressee(&plan.name, &settings.group),
             id: 0,
             rival: None,
         }
@@ -94,6 +97,7 @@ impl Engine {
             }
         }
         self.shares.iter_mut().for_each(|shares| shares.has_joined = true);
+        self.watch.group_error = None;
         self.redivide();
         self.commits.hurry();
         self.actions.push_back(Action::Assign(starts));
@@ -189,7 +193,8 @@ impl Engine {
         if self.shares.is_some() {
             partition.role = Role::Inbox(Box::new(Inbox::new(&self.plan, id.topic, &self.topics[id.topic])));
         }
-        partition.owned_since = self.now;
+        (partition.owned_since, partition.has_skips) = (self.now, true);
+        partition.is_paused_by_order = self.orders.pauses(&self.plan, id, self.now);
         partition.set_map_length(self.commits.map_length);
         partition
     }

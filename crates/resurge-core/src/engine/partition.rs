@@ -11,6 +11,7 @@ use super::journal::Journal;
 use super::ledger::Ledger;
 use super::memory::{self, Memory};
 use super::shares::{Inbox, Lease};
+use super::watch::PartitionWatch;
 use super::{Incident, Ownership, PartitionId};
 use crate::progress::{Hole, Parked, ProgressMap, Standing, failure_bits};
 use crate::record::{Delivery, Fetched, Source};
@@ -87,6 +88,11 @@ pub(super) struct Partition {
     pub is_truncated: bool,
     pub commit_error: Option<String>,
     pub leaving: Option<Leaving>,
+
+    pub is_paused_by_order: bool,
+    /// Whether it may have a record that is to be skipped, and that no call is about to look at.
+    pub has_skips: bool,
+    pub watch: PartitionWatch,
 }
 
 /// Where its records come from, and how their ends are made durable.
@@ -160,6 +166,9 @@ impl Partition {
             is_truncated: false,
             commit_error: None,
             leaving: None,
+            is_paused_by_order: false,
+            has_skips: false,
+            watch: PartitionWatch::default(),
         }
     }
 
@@ -194,13 +203,13 @@ impl Partition {
 
     #[inline]
     pub fn delivery(&self, index: u32, attempt: u32) -> Delivery {
-        let Entry { record, former_source, .. } = &self.ledger[index];
+        let Entry { record, other_source, .. } = &self.ledger[index];
         let delivery_count = match &self.role {
             Role::Source => 0,
             Role::Lease(lease) => lease.delivery_count,
             Role::Inbox(inbox) => return inbox.delivery(record, attempt),
         };
-        let source = former_source.as_ref().unwrap_or(&self.source).clone();
+        let source = other_source.as_ref().unwrap_or(&self.source).clone();
         Delivery { source, record: record.clone(), attempt, delivery_count }
     }
 

@@ -9,7 +9,7 @@ use super::entry::{Entry, Phase};
 use super::guard::{Guard, State};
 use super::partition::{Partition, Role};
 use super::writes::Pending;
-use super::{CallId, Engine, ShareStatus, TransactionErrorKind};
+use super::{CallId, Engine, Extent, Latency, ShareStatus, Stall, TransactionErrorKind};
 use crate::progress::Standing;
 use crate::time::{Human, Time};
 use crate::verdict::{Reason, Verdict};
@@ -36,10 +36,15 @@ pub(super) struct Counters {
 
 /// One member's state. Totals count from its start.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Status {
     /// Whether it is shutting down.
     pub stopping: bool,
+    /// The topics whose work has stood still for 10 s or more, each with the cause.
+    pub stalls: Vec<Stall>,
+    /// How long the calls that ended took.
+    pub latency: Latency,
     /// Calls that ended, by verdict.
     pub calls: BTreeMap<String, u64>,
     /// Records that ended handled.
@@ -81,6 +86,10 @@ pub struct GuardStatus {
     pub outage_ms: Option<u64>,
     /// Whether `dead_letter.limit` has paused the topic.
     pub over_limit: bool,
+    /// Whether an operator has paused all that this member has of the topic.
+    pub paused: bool,
+    /// What holds up the whole topic, in an outage or over the limit.
+    pub problem: Option<String>,
     /// The most calls at a time now: less than `concurrency` while it recovers or is throttled, and 0 while it probes.
     pub concurrency: usize,
 }
@@ -107,6 +116,16 @@ pub struct PartitionStatus {
     pub parked: usize,
     /// Records held for an operator.
     pub held: usize,
+    /// Retries that were due over 5 s ago, and haven't started.
+    pub overdue: usize,
+    /// How far behind it is; `None` in a share group.
+    pub lag: Option<Extent>,
+    /// For how many milliseconds its oldest call has run.
+    pub longest_call_ms: u64,
+    /// Whether an operator has paused it.
+    pub paused: bool,
+    /// Whether it has stood still for 10 s or more.
+    pub stalled: bool,
     /// What keeps the whole partition from moving, if anything does.
     pub problem: Option<String>,
     /// The oldest records that hold up their keys.
@@ -121,6 +140,9 @@ impl PartitionStatus {
         self.running += other.running;
         self.waiting += other.waiting;
         self.held += other.held;
+        self.overdue += other.overdue;
+        self.longest_call_ms = self.longest_call_ms.max(other.longest_call_ms);
+        self.stalled |= other.stalled;
         self.problem = self.problem.take().or(other.problem);
         self.delayed.extend(other.delayed);
         self.delayed.sort_by_key(|delayed| delayed.offset);
@@ -134,12 +156,21 @@ impl PartitionStatus {
 pub struct Delayed {
     /// Its offset.
     pub offset: i64,
+    /// Its position in the source, unless only a share group's retry topic has that.
+    pub position: Option<String>,
     /// The attempts that it has used.
     pub attempts: u32,
     /// What it waits for.
     pub reason: String,
     /// Its latest error, if this member saw one.
     pub error: Option<String>,
+}
+
+impl Delayed {
+    /// One whose error isn't known.
+    pub fn new(position: String, offset: i64, attempts: u32, reason: String) -> Self {
+        Self { offset, position: Some(position), attempts, reason, error: None }
+    }
 }
 
 impl Engine {
@@ -160,6 +191,11 @@ impl Engine {
                 waiting: partition.ledger.holes().filter(is_waiting).count(),
                 parked: partition.journal.parked(),
                 held: partition.held_records,
+                overdue: partition.overdue(self.now),
+                lag: self.extent(partition),
+                longest_call_ms: partition.longest_call(self.now).as_millis() as u64,
+                paused: partition.is_paused_by_order,
+                stalled: partition.stalled_for(self.now).is_some(),
                 problem: self.problem(partition),
                 delayed: self.oldest_delayed(partition, |entry| {
                     failing.get(&CallId { ownership: partition.ownership, entry }).copied()
@@ -176,6 +212,8 @@ impl Engine {
         Status {
             share: self.share_status(),
             stopping: self.is_stopping(),
+            stalls: (0..self.guards.len()).filter_map(|topic| self.stall(topic)).collect(),
+            latency: self.watch.latency.clone(),
             calls: Verdict::ALL.map(|verdict| verdict.to_string()).into_iter().zip(counters.calls).collect(),
             handled: counters.handled,
             dead_letters: Reason::ALL.map(|reason| reason.to_string()).into_iter().zip(counters.dead_letters).collect(),
@@ -220,7 +258,8 @@ impl Engine {
             let Partition { ledger, journal, .. } = partition;
             let has_more = !partition.backlog.is_empty() || partition.pause.is_some() || !partition.is_confirmed;
             let is_moving = ledger.all().any(|(_, entry)| !matches!(entry.phase, Phase::Queued | Phase::Held))
-                || journal.away().any(|slot| slot.due != Time::MAX);
+                || journal.away().any(|slot| slot.due != Time::MAX)
+                || !journal.arrivals.is_empty();
             let has_work = is_moving || !partition.ready.is_empty() || journal.is_behind();
             self.guards[partition.id.topic].is_tripped || !(has_work || (has_more && partition.held_records == 0))
         })
@@ -233,27 +272,38 @@ impl Engine {
             topic: topic.to_owned(),
             outage_ms: since.map(|since| self.now.since(since).as_millis() as u64),
             over_limit: guard.is_tripped,
+            paused: guard.is_paused_by_order,
+            problem: self.topic_problem(guard),
             concurrency: if is_shut { 0 } else { guard.allowed.min(self.plan.settings.concurrency) },
         }
+    }
+
+    /// The outage or the limit that holds up a guard's whole topic.
+    pub(super) fn topic_problem(&self, guard: &Guard) -> Option<String> {
+        if guard.is_tripped {
+            return Some("`dead_letter.limit` is reached, so the topic is paused until `resurge resume`".to_owned());
+        }
+        let (State::Open { since }, Some(failure)) = (guard.state, &guard.latest_failure) else { return None };
+        let (lasted, probe) = (Human(self.now.since(since)), Human(self.plan.settings.outage.probe));
+        let doubt = match guard.has_no_fresh_probe() {
+            true => "; no other record can be tried, so if these are just bad, `resurge resume` or set `outage.limit`",
+            false => "",
+        };
+        Some(format!(
+            "every call has failed for {lasted}, so this is an outage, probed every {probe}: {failure}{doubt}"
+        ))
+    }
+
+    pub(super) fn transaction_problem(&self) -> Option<String> {
+        let error = self.transactions.as_ref()?.error.as_ref()?;
+        Some(format!("transactions fail ({}): {}", error.kind, error.text))
     }
 
     fn guard_problem(&self, partition: &Partition) -> Option<String> {
         let guard = &self.guards[partition.id.topic];
         let failure = guard.latest_failure.as_ref().map(ToString::to_string).unwrap_or_default();
         Some(match guard.state {
-            _ if guard.is_tripped => {
-                "`dead_letter.limit` is reached, so the topic is paused until a restart".to_owned()
-            }
-            State::Open { since } => {
-                let (lasted, probe) = (Human(self.now.since(since)), Human(self.plan.settings.outage.probe));
-                let doubt = match guard.has_no_fresh_probe() {
-                    true => "; no other record can be tried, so if these are just bad, set `outage.limit`",
-                    false => "",
-                };
-                format!(
-                    "every call has failed for {lasted}, so this is an outage, probed every {probe}: {failure}{doubt}"
-                )
-            }
+            _ if let Some(problem) = self.topic_problem(guard) => problem,
             State::Checking => format!("many keys have failed, and other records are tried for an outage: {failure}"),
             _ if self.isolation.excludes_others() => "a record that may kill the handler runs alone".to_owned(),
             _ if guard.blocked.contains(&partition.ownership) => {
@@ -263,7 +313,7 @@ impl Engine {
         })
     }
 
-    fn problem(&self, partition: &Partition) -> Option<String> {
+    pub(super) fn problem(&self, partition: &Partition) -> Option<String> {
         let next = partition.backlog.front().map(|record| record.offset);
         let journal = partition.journal.plan.as_ref().map_or("", |plan| &plan.topic);
         let has_work = next.is_some() || !partition.ready.is_empty() || !partition.journal.dormant.is_empty();
@@ -272,8 +322,8 @@ impl Engine {
             format!("fetching at offset {} fails: {error}", partition.next_offset.unwrap_or(0))
         } else if let Some(error) = &partition.commit_error {
             format!("commits fail: {error}")
-        } else if let Some(error) = self.transactions.as_ref().and_then(|transactions| transactions.error.as_ref()) {
-            format!("transactions fail ({}): {}", error.kind, error.text)
+        } else if let Some(problem) = self.transaction_problem() {
+            problem
         } else if partition.leaving.is_some() {
             "it is being handed over".to_owned()
         } else if let Some(error) = &partition.journal.error {
@@ -284,6 +334,8 @@ impl Engine {
             format!("calls start once {journal} has been read")
         } else if !partition.is_confirmed {
             "calls start once a commit shows that this member owns it".to_owned()
+        } else if partition.is_paused_by_order {
+            "an operator has paused it".to_owned()
         } else if self.holds_calls() {
             "calls wait until the records that were delivered again are parked".to_owned()
         } else if let Some(problem) = self.guard_problem(partition) {
@@ -333,7 +385,9 @@ impl Engine {
                 }
                 _ => "it is due, and is being read back from the retry topic".to_owned(),
             };
-            Delayed { offset: slot.offset, attempts: slot.attempts.into(), reason, error: None }
+            let position =
+                matches!(partition.role, Role::Source).then(|| format!("{}@{}", partition.source, slot.offset));
+            Delayed { offset: slot.offset, position, attempts: slot.attempts.into(), reason, error: None }
         });
         let mut delayed: Vec<_> = loaded.take(DELAYED_LISTED).chain(away.take(DELAYED_LISTED)).collect();
         delayed.sort_by_key(|delayed| delayed.offset);
@@ -379,12 +433,9 @@ impl Engine {
             (Phase::Writing(_), ..) if is_notable => format!("its write is unconfirmed after {}", Human(elapsed)),
             _ => return None,
         };
-        let reason = match partition.role {
-            Role::Inbox(_) => format!("{}: {reason}", partition.delivery(index, 0)),
-            _ => reason,
-        };
         let failures = entry.trouble.as_ref().and_then(|trouble| trouble.failures.as_ref());
         let error = failures.map(|(_, latest)| latest.to_string());
-        Some(Delayed { offset: entry.record.offset, attempts: entry.attempts(), reason, error })
+        let position = Some(partition.delivery(index, 0).to_string());
+        Some(Delayed { offset: entry.record.offset, position, attempts: entry.attempts(), reason, error })
     }
 }

@@ -38,6 +38,8 @@ pub(super) struct Pending {
     pub place: u32,
     pub error: Option<String>,
     pub retry_at: Time,
+    /// When it first failed, or first waited for a topic that fails.
+    pub failing_since: Option<Time>,
     /// Whether it was in a batch that was refused for some record, so that it is sent with no other record's.
     pub is_suspect: bool,
     failures: u32,
@@ -133,6 +135,7 @@ impl Engine {
                 place: 0,
                 error: None,
                 retry_at,
+                failing_since: None,
                 is_suspect: false,
                 failures: 0,
             };
@@ -164,7 +167,13 @@ impl Engine {
     #[inline]
     pub(super) fn set_stage(&mut self, id: WriteId, stage: Stage) {
         self.account(id, |total, cost| *total -= cost);
-        self.writes.pending[id.0].stage = stage;
+        let pending = &mut self.writes.pending[id.0];
+        pending.stage = stage;
+        match stage {
+            Stage::Failing => _ = pending.failing_since.get_or_insert(self.now),
+            Stage::Stored | Stage::Kept => pending.failing_since = None,
+            _ => {}
+        }
         self.account(id, |total, cost| *total += cost);
     }
 

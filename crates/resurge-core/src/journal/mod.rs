@@ -3,15 +3,17 @@
 //! An entry is the last header of a Kafka record: a line of text, with tabs between its fields. A parked record's key,
 //! value and own headers are those of the Kafka record.
 
+mod contents;
 mod reader;
 
 use std::time::Duration;
 
 use crate::policy::{History, Suspicion};
 use crate::progress::Standing;
-use crate::record::{Payload, Source};
+use crate::record::{Payload, Redrive, Source};
 use crate::time::Time;
 use crate::verdict::Reason;
+pub use contents::{Contents, Waiting};
 pub use reader::{Read, Reader, Refusal};
 
 /// The name of the header that holds an entry.
@@ -38,13 +40,13 @@ pub enum Entry<'a> {
     Parked(Stamp, Parked<'a>),
     /// The records whose entries are at these positions have ended.
     Done(Stamp, Positions<'a>),
-    /// Any member of a share group leaves a record to the partition's owner.
+    /// A member of a share group, or a redrive, leaves a record to the partition's owner.
     Request(Request<'a>),
     /// The record that the stand-in with this nonce has, has ended.
     Withdrawal(u64),
 }
 
-/// A record that a member of a share group couldn't finish under its lock.
+/// A record that is redriven, or that a member of a share group couldn't finish under its lock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Request<'a> {
     /// Stands for the source topic's name and the group: see [`addressee`].
@@ -105,6 +107,8 @@ pub struct Parked<'a> {
     pub offset: i64,
     /// Its timestamp there.
     pub timestamp: i64,
+    /// Set if it was redriven.
+    pub redrive: Option<Redrive<&'a str>>,
     /// Its failures; `None` if it only waits behind an earlier record of its key.
     pub failed: Option<(History, Standing)>,
     /// Their errors, where they are known.
@@ -159,6 +163,9 @@ impl Line {
 
     fn parked(&mut self, parked: &Parked<'_>, now: Time) -> &mut Self {
         self.optional(parked.replaces).number(parked.source).number(parked.offset).number(parked.timestamp);
+        if let Some(Redrive { count, run, partition, first_failure, first_error }) = parked.redrive {
+            self.text("redrive").number(count).number(run).number(partition).number(first_failure).text(first_error);
+        }
         let Some((history, standing)) = parked.failed else { return self };
         self.number(now.micros()).number(history.attempts).number(history.immediates).number(history.backoffs);
         self.number(history.first_failure.micros()).number(history.suspicion.to_bits());
@@ -227,8 +234,24 @@ impl<'a> Fields<'a> {
             source: self.number()?,
             offset: self.number().filter(|offset| (0..i64::MAX).contains(offset))?,
             timestamp: self.number()?,
+            redrive: if self.0.is_some_and(|rest| rest.starts_with("redrive\t")) {
+                Some(self.redrive()?)
+            } else {
+                None
+            },
             failed: if self.0.is_some() { Some(self.failed(now)?) } else { None },
             errors: if self.0.is_some() { Some(self.errors()?) } else { None },
+        })
+    }
+
+    fn redrive(&mut self) -> Option<Redrive<&'a str>> {
+        self.text()?;
+        Some(Redrive {
+            count: self.number()?,
+            run: self.number()?,
+            partition: self.number().filter(|&partition| partition >= 0)?,
+            first_failure: self.number()?,
+            first_error: self.text().filter(|text| !text.contains(char::is_control))?,
         })
     }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Entry, Parked, Positions, Stamp, Unreadable};
+use super::{Entry, Parked, Positions, Request, Stamp, Unreadable};
 use crate::record::Fetched;
 use crate::time::Time;
 
@@ -25,6 +25,10 @@ pub enum Read<'a> {
     Parked(Stamp, Parked<'a>),
     /// The records whose entries are at these positions have ended.
     Done(Stamp, Positions<'a>),
+    /// A request, which needs no claim.
+    Request(Request<'a>),
+    /// The stand-in with this nonce is withdrawn.
+    Withdrawal(u64),
     /// An entry under the latest claim, after one that is missing.
     OutOfSequence(Stamp),
     /// It doesn't count.
@@ -76,8 +80,8 @@ impl Reader {
                 self.expected = Some(Stamp { claim: record.offset, sequence: 0 });
                 return Ok(Read::Claim(nonce));
             }
-            // Their owner reads these as its source.
-            Ok(Entry::Request(_) | Entry::Withdrawal(_)) => return Ok(Read::Void),
+            Ok(Entry::Request(request)) => return Ok(Read::Request(request)),
+            Ok(Entry::Withdrawal(nonce)) => return Ok(Read::Withdrawal(nonce)),
             Err(Unreadable::Newer) => return Err(Refusal::Newer),
             _ if self.has_begun() => return Ok(Read::Void),
             Ok(Entry::Claim { topic, group, .. }) => return Err(Refusal::Another(topic.to_owned(), group.to_owned())),

@@ -160,6 +160,16 @@ impl ProgressMap {
         self.holes.first().map_or(self.end, |hole| hole.offset)
     }
 
+    /// The unfinished record at this offset, if the map lists it.
+    pub fn hole(&self, offset: i64) -> Option<&Hole> {
+        self.holes.get(self.holes.binary_search_by_key(&offset, |hole| hole.offset).ok()?)
+    }
+
+    /// Whether the record at this offset is finished or parked.
+    pub fn covers(&self, offset: i64) -> bool {
+        offset < self.end && self.hole(offset).is_none()
+    }
+
     /// Makes the map fit `length` characters, and returns whether it had to forget its latest offsets for that.
     /// What the map no longer covers is replayed in order.
     pub fn fit(&mut self, length: usize, now: Time) -> bool {
@@ -269,14 +279,19 @@ impl ProgressMap {
     ///
     /// If the writer's clock was ahead of `now`, times are moved back, so that no wait grows by the difference.
     pub fn decode(offset: i64, metadata: &[u8], now: Time) -> Result<Self, Unusable> {
+        Self::decode_dated(offset, metadata, now).map(|(map, _)| map)
+    }
+
+    /// As [`ProgressMap::decode`], with the time of writing.
+    pub fn decode_dated(offset: i64, metadata: &[u8], now: Time) -> Result<(Self, Time), Unusable> {
         let text = metadata.strip_prefix(PREFIX.as_bytes()).ok_or(Unusable::Foreign)?;
         let bytes = URL_SAFE_NO_PAD.decode(text).map_err(|_| Unusable::Damaged)?;
         let (body, checksum) = bytes.split_last_chunk().ok_or(Unusable::Damaged)?;
         if crc32fast::hash(body).to_be_bytes() != *checksum {
             return Err(Unusable::Damaged);
         }
-        let map = read_map(&mut BitReader::new(body), now).ok_or(Unusable::Damaged)?;
-        if map.base() == offset { Ok(map) } else { Err(Unusable::Moved) }
+        let (map, written) = read_map(&mut BitReader::new(body), now).ok_or(Unusable::Damaged)?;
+        if map.base() == offset { Ok((map, written)) } else { Err(Unusable::Moved) }
     }
 }
 
@@ -313,7 +328,7 @@ fn write_failed(bits: &mut BitWriter, history: History, standing: Standing, writ
     bits.fixed(detail, STANDING_BITS);
 }
 
-fn read_map(bits: &mut BitReader<'_>, now: Time) -> Option<ProgressMap> {
+fn read_map(bits: &mut BitReader<'_>, now: Time) -> Option<(ProgressMap, Time)> {
     let topic = bits.fixed(32)? as u32;
     let base = i64::try_from(bits.number()?).ok()?;
     let began = u32::try_from(bits.number()?).ok()?;
@@ -341,8 +356,8 @@ fn read_map(bits: &mut BitReader<'_>, now: Time) -> Option<ProgressMap> {
         holes.push(Hole { offset, failed });
         previous = offset;
     }
-    Some(ProgressMap { topic, began, holes, end, is_in_use, crashes, last_success, parked })
-        .filter(|map| map.base() == base)
+    let map = ProgressMap { topic, began, holes, end, is_in_use, crashes, last_success, parked };
+    (map.base() == base).then_some((map, written))
 }
 
 fn read_failed(bits: &mut BitReader<'_>, written: Time, now: Time) -> Option<(History, Standing)> {

@@ -63,8 +63,10 @@ pub struct Settings {
     pub rule: Vec<Rule>,
     /// Overrides for single topics.
     pub topic: BTreeMap<String, Topic>,
-    /// The binary's endpoints for metrics and health.
+    /// The control topic, and the binary's endpoints for metrics and health.
     pub admin: Admin,
+    /// Where the binary sends alerts.
+    pub alert: Alert,
     /// librdkafka properties. Any that would break a promise is refused.
     #[serde(deserialize_with = "kafka::properties")]
     pub kafka: BTreeMap<String, Secret>,
@@ -97,6 +99,7 @@ impl Default for Settings {
             rule: Vec::new(),
             topic: BTreeMap::new(),
             admin: Admin::default(),
+            alert: Alert::default(),
             kafka: BTreeMap::new(),
             drain: false,
         }
@@ -434,6 +437,17 @@ pub struct Topic {
 pub struct Admin {
     /// Where the binary serves `/metrics`, `/status`, `/healthz` and `/readyz`.
     pub listen: Option<SocketAddr>,
+    /// The control topic, which has operators' orders and members' reports. Default: `{group}-control`.
+    pub topic: Option<String>,
+}
+
+/// `[alert]`.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+#[non_exhaustive]
+pub struct Alert {
+    /// The URL that the binary POSTs alerts to, in a form that Slack accepts. It is treated as a secret.
+    pub webhook: Option<Secret>,
 }
 
 /// A setting that can't be used.

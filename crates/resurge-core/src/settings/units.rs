@@ -6,12 +6,25 @@ use std::time::Duration;
 
 use serde::de::{self, Deserialize, Deserializer};
 
+use crate::time::Time;
+
 /// Reads a duration such as `250ms`, `1.5s`, `1h 30m` or `7d`.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let span = text.trim().to_ascii_lowercase().parse::<jiff::Span>().ok();
     span.and_then(|span| span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok())
         .and_then(|signed| Duration::try_from(signed).ok())
         .ok_or_else(|| format!("{text:?} is not {DURATION}"))
+}
+
+/// Reads a time such as `2027-01-01T03:00:00Z`, `2027-01-01 03:00` in UTC, or `2h` for that long before `now`.
+pub fn parse_time(text: &str, now: Time) -> Result<Time, String> {
+    let in_utc =
+        || text.trim().parse::<jiff::civil::DateTime>().ok().and_then(|it| jiff::tz::Offset::UTC.to_timestamp(it).ok());
+    let written = text.trim().parse::<jiff::Timestamp>().ok().or_else(in_utc);
+    let time = written.map(|time| Time::from_millis(time.as_millisecond().try_into().unwrap_or(0)));
+    time.or_else(|| Some(now.minus(parse_duration(text.trim().trim_end_matches("ago")).ok()?))).ok_or_else(|| {
+        format!(r#"{text:?} is not a time such as "2027-01-01T03:00:00Z", or a duration before now such as "2h""#)
+    })
 }
 
 /// Reads a size such as `128MiB` or `1GB`, in bytes.
@@ -99,6 +112,15 @@ mod tests {
         for text in ["30", "-1s", "1 month", "", "soon"] {
             assert!(parse_duration(text).is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn a_time_is_in_utc_unless_it_says_otherwise() {
+        let now = Time::from_millis(1_798_768_800_000);
+        for text in ["2027-01-01", "2027-01-01 00:00", "2027-01-01T01:00:00+01:00", "2h", "120m ago"] {
+            assert_eq!(parse_time(text, now), Ok(Time::from_millis(1_798_761_600_000)), "{text}");
+        }
+        assert!(parse_time("yesterday", now).is_err());
     }
 
     #[test]

@@ -7,35 +7,63 @@ use base64::engine::general_purpose::STANDARD;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::record::Delivery;
+use crate::record::{Delivery, Header, Headers};
 use crate::verdict::{Failure, Output, Verdict};
 
 /// Appends `delivery` as one line of JSON.
 pub fn write_record(id: u64, delivery: &Delivery, line: &mut Vec<u8>) {
     let Delivery { source, record, attempt, delivery_count } = delivery;
-    let number = |line: &mut Vec<u8>, lead: &str, value: i64| {
-        line.extend_from_slice(lead.as_bytes());
-        line.extend_from_slice(itoa::Buffer::new().format(value).as_bytes());
-    };
-    number(line, "{\"id\":", id as i64);
+    write_number(line, "{\"id\":", id);
     write_bytes(line, ",\"topic", Some(source.topic.as_bytes()));
-    number(line, ",\"partition\":", source.partition.into());
-    number(line, ",\"offset\":", record.offset);
-    number(line, ",\"timestamp\":", record.timestamp);
-    number(line, ",\"attempt\":", (*attempt).into());
+    write_number(line, ",\"partition\":", source.partition);
+    write_number(line, ",\"offset\":", record.offset);
+    write_number(line, ",\"timestamp\":", record.timestamp);
+    write_number(line, ",\"attempt\":", *attempt);
     if *delivery_count > 0 {
-        number(line, ",\"delivery_count\":", (*delivery_count).into());
+        write_number(line, ",\"delivery_count\":", *delivery_count);
+    }
+    if source.redrive.is_some() {
+        write_number(line, ",\"redrives\":", source.redrives());
     }
     write_bytes(line, ",\"idempotency_key", Some(source.idempotency_key(record).as_bytes()));
     write_bytes(line, ",\"key", record.payload.key());
     write_bytes(line, ",\"value", record.payload.value());
+    write_headers(line, record.payload.headers());
+    line.extend_from_slice(b"}\n");
+}
+
+pub(crate) fn write_number(line: &mut Vec<u8>, lead: &str, value: impl itoa::Integer) {
+    line.extend_from_slice(lead.as_bytes());
+    line.extend_from_slice(itoa::Buffer::new().format(value).as_bytes());
+}
+
+pub(crate) fn write_headers<'a>(line: &mut Vec<u8>, headers: impl Iterator<Item = Header<'a>>) {
     line.extend_from_slice(b",\"headers\":[");
-    for (index, header) in record.payload.headers().enumerate() {
+    for (index, header) in headers.enumerate() {
         write_bytes(line, if index == 0 { "{\"name" } else { ",{\"name" }, Some(header.name));
         write_bytes(line, ",\"value", header.value);
         line.push(b'}');
     }
-    line.extend_from_slice(b"]}\n");
+    line.push(b']');
+}
+
+/// Escapes what JSON allows in a string and a terminal would act on: DEL, the C1 controls and changes of direction.
+pub fn escape_controls(json: &mut Vec<u8>) {
+    if json.iter().fold(0, |most, &byte| byte.max(most)) < 0x7f {
+        return;
+    }
+    let text = String::from_utf8_lossy(&std::mem::take(json)).into_owned();
+    for letter in text.chars() {
+        match letter {
+            '\u{7f}'.. if is_unprintable(letter) => json.extend(format!("\\u{:04x}", u32::from(letter)).bytes()),
+            _ => json.extend(letter.encode_utf8(&mut [0; 4]).bytes()),
+        }
+    }
+}
+
+/// Whether a terminal would act on this character, rather than show it.
+pub fn is_unprintable(letter: char) -> bool {
+    letter.is_control() || matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// A batch as a JSON array. Its records have the ids 1, 2 and so on.
@@ -77,7 +105,7 @@ pub fn read_batch_answers(json: &[u8], count: usize) -> Result<Vec<Result<Vec<Ou
 }
 
 /// Writes a field whose name is left open in `lead`, since bytes that aren't UTF-8 lengthen it.
-fn write_bytes(line: &mut Vec<u8>, lead: &str, bytes: Option<&[u8]>) {
+pub(crate) fn write_bytes(line: &mut Vec<u8>, lead: &str, bytes: Option<&[u8]>) {
     line.extend_from_slice(lead.as_bytes());
     let written = match bytes.map(str::from_utf8).transpose() {
         Ok(text) => {
@@ -133,7 +161,7 @@ struct WrittenOutput {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct WrittenHeader {
+pub(crate) struct WrittenHeader {
     name: Option<String>,
     name_base64: Option<String>,
     value: Option<String>,
@@ -202,24 +230,29 @@ fn malformed(cause: impl std::fmt::Display) -> Failure {
 impl WrittenOutput {
     fn read(self) -> Result<Output, Failure> {
         let mut output = Output::to(self.topic);
-        output.key = read_bytes("key", self.key, self.key_base64)?;
-        output.value = read_bytes("value", self.value, self.value_base64)?;
-        for header in self.headers.into_iter().flatten() {
-            let name = read_bytes("name", header.name, header.name_base64)?;
-            let name = name.ok_or_else(|| malformed("a header has no `name`"))?;
-            output.headers.push(&name, read_bytes("value", header.value, header.value_base64)?.as_deref());
-        }
+        output.key = read_bytes("key", self.key, self.key_base64).map_err(malformed)?;
+        output.value = read_bytes("value", self.value, self.value_base64).map_err(malformed)?;
+        output.headers = read_headers(self.headers.into_iter().flatten()).map_err(malformed)?;
         Ok(output)
     }
 }
 
-fn read_bytes(field: &str, text: Option<String>, base64: Option<String>) -> Result<Option<Vec<u8>>, Failure> {
+pub(crate) fn read_headers(written: impl IntoIterator<Item = WrittenHeader>) -> Result<Headers, String> {
+    let mut headers = Headers::default();
+    for header in written {
+        let name = read_bytes("name", header.name, header.name_base64)?.ok_or("a header has no `name`")?;
+        headers.push(&name, read_bytes("value", header.value, header.value_base64)?.as_deref());
+    }
+    Ok(headers)
+}
+
+pub(crate) fn read_bytes(field: &str, text: Option<String>, base64: Option<String>) -> Result<Option<Vec<u8>>, String> {
     match (text, base64) {
         (text, None) => Ok(text.map(String::into_bytes)),
         (None, Some(base64)) => {
-            STANDARD.decode(base64).map(Some).map_err(|_| malformed(format!("`{field}_base64` is not base64")))
+            STANDARD.decode(base64).map(Some).map_err(|_| format!("`{field}_base64` is not base64"))
         }
-        (Some(_), Some(_)) => Err(malformed(format!("it has both `{field}` and `{field}_base64`"))),
+        (Some(_), Some(_)) => Err(format!("it has both `{field}` and `{field}_base64`")),
     }
 }
 

@@ -56,6 +56,7 @@ impl Custody {
                 self.let_go.insert(position);
                 endangered.push(position);
             }
+            Event::Redriven(position, _) => _ = self.let_go.insert(position),
             Event::Fault(until) => self.disturbed_until = self.disturbed_until.max(until),
             Event::Disrupted(_) | Event::FellOut(_) => self.disturbed_until = self.disturbed_until.max(now),
             Event::Committed(id, ref commit) => {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use resurge_core::control::{Command, Target};
 use resurge_core::engine::{Commit, PartitionId, PartitionStatus};
 use resurge_core::plan::{Plan, TopicPlan};
 use resurge_core::policy::{History, Ladder};
@@ -35,6 +36,8 @@ pub(super) struct Facts<'a> {
     /// By member and topic.
     pub guards: BTreeMap<(MemberId, usize), Guard>,
     pub last_success: Option<Time>,
+    /// Whether an operator has ended waits, which may also give held records calls beyond their caps.
+    pub is_hastened: bool,
     /// `None` under at-least-once.
     pub publications: Option<Publications>,
     /// `None` in a consumer group.
@@ -76,6 +79,7 @@ pub(super) struct Lane {
     /// The index of the record that an owner called last.
     pub cursor: Option<usize>,
     pub running: Option<(MemberId, i64)>,
+    pub has_redrive: bool,
 }
 
 pub(super) struct Record {
@@ -83,6 +87,10 @@ pub(super) struct Record {
     pub produced: Time,
     /// Its lane, and its index there.
     pub lane: Option<(usize, usize)>,
+    /// The lane that it runs alone in. A redriven record has one too, with no place in its order.
+    pub key: Option<usize>,
+    /// Whether an operator has skipped it.
+    pub is_skipped: bool,
     pub ended: Option<Time>,
     /// Whether nothing more is owed to it: it was deleted, or lies before the group's start.
     pub is_void: bool,
@@ -137,6 +145,7 @@ impl<'a> Facts<'a> {
             change: Change::default(),
             guards: BTreeMap::new(),
             last_success: None,
+            is_hastened: false,
             publications: conditions.plan.transactions.as_ref().map(|_| Publications::default()),
             custody: conditions.plan.settings.is_share().then(Custody::default),
         }
@@ -234,7 +243,10 @@ impl<'a> Facts<'a> {
             Event::Assigned(_, id) if let Some(custody) = &self.custody => {
                 custody.named(id).into_iter().for_each(|position| self.die(now, position));
             }
-            Event::Produced(position, ref payload) => self.add(now, position, payload),
+            Event::Produced(position, ref payload) | Event::Redriven(position, ref payload) => {
+                self.add(now, position, payload)
+            }
+            Event::Ordered(ref command) => self.take_order(command),
             Event::Deleted(position) | Event::Archived(position) => self.void(position),
             Event::Acquired(_, position, _) => self.partition(position.partition).last_activity = now,
             Event::Acknowledged(..) | Event::Lapsed(_) => {}
@@ -310,6 +322,22 @@ impl<'a> Facts<'a> {
         }
     }
 
+    fn take_order(&mut self, command: &Command) {
+        self.partitions.values_mut().for_each(|partition| partition.free_at = None);
+        match command {
+            Command::RetryNow { .. } | Command::Resume { ends_outage: true, .. } => self.is_hastened = true,
+            Command::Skip { target: Target { position, .. }, .. } => {
+                let topic = self.conditions.plan.topic_index(&position.topic).expect("it is in the plan");
+                let record = self.record(Position {
+                    partition: PartitionId { topic, partition: position.partition },
+                    offset: position.offset,
+                });
+                (record.is_skipped, record.is_passable) = (true, true);
+            }
+            _ => {}
+        }
+    }
+
     fn partition(&mut self, id: PartitionId) -> &mut Partition {
         self.partitions.entry(id).or_default()
     }
@@ -326,9 +354,14 @@ impl<'a> Facts<'a> {
             Ordering::Partition => Some(&[][..]),
             Ordering::None => None,
         };
-        let lane = key.map(|key| {
+        let is_redriven = position.offset >= Position::REDRIVEN;
+        let key = key.map(|key| {
             let lane = *partition.lanes.entry(key.to_vec()).or_insert(self.lanes.len());
             self.lanes.resize_with(self.lanes.len().max(lane + 1), Lane::default);
+            self.lanes[lane].has_redrive |= is_redriven;
+            lane
+        });
+        let lane = key.filter(|_| !is_redriven).map(|lane| {
             self.lanes[lane].offsets.push(position.offset);
             (lane, self.lanes[lane].offsets.len() - 1)
         });
@@ -336,6 +369,8 @@ impl<'a> Facts<'a> {
             payload: payload.clone(),
             produced: now,
             lane,
+            key,
+            is_skipped: false,
             ended: None,
             is_void: false,
             is_passable: false,
@@ -411,15 +446,15 @@ impl<'a> Facts<'a> {
             disruptions,
             assignments,
         });
-        if let Some((lane, index)) = record.lane {
-            (self.lanes[lane].cursor, self.lanes[lane].running) = (Some(index), Some((member, position.offset)));
-        }
+        let (lane, key) = (record.lane, record.key);
+        lane.into_iter().for_each(|(lane, index)| self.lanes[lane].cursor = Some(index));
+        key.into_iter().for_each(|lane| self.lanes[lane].running = Some((member, position.offset)));
     }
 
     fn end_call(&mut self, now: Time, member: MemberId, position: Position, ending: Ending) {
         let is_zombie = self.ousted.contains_key(&member);
         self.partition(position.partition).last_activity = now;
-        if let Some((lane, _)) = self.records[&position].lane {
+        if let Some(lane) = self.records[&position].key {
             self.lanes[lane].running.take_if(|running| *running == (member, position.offset));
         }
         // In a share group its next call may be any member's.
@@ -519,11 +554,10 @@ pub(super) fn decode(commit: &Commit) -> ProgressMap {
 
 /// What a commit says of a record's failures.
 pub(super) fn failure_in(map: &Option<ProgressMap>, offset: i64) -> Option<(History, Standing)> {
-    let holes = &map.as_ref()?.holes;
-    holes[holes.binary_search_by_key(&offset, |hole| hole.offset).ok()?].failed
+    map.as_ref()?.hole(offset)?.failed
 }
 
 /// Whether a new owner would pass over `offset`.
 pub(super) fn covers(map: &ProgressMap, offset: i64) -> bool {
-    offset < map.end && map.holes.binary_search_by_key(&offset, |hole| hole.offset).is_err()
+    offset >= Position::REDRIVEN || map.covers(offset)
 }

@@ -30,6 +30,8 @@ impl Journal {
     pub fn append(&mut self, record: &Fetched, of: (&str, &str)) -> Change {
         let (cancels, parked): (Vec<_>, _) = match self.reader.read(record, of, Time::MAX) {
             Ok(Read::Parked(_, parked)) => (parked.replaces.into_iter().collect(), Some(parked)),
+            // In a share group it is the source of its partition's owner instead.
+            Ok(Read::Request(request)) if request.delivery_count == 0 => (Vec::new(), Some(request.parked)),
             Ok(Read::Done(_, positions)) => (positions.iter().collect(), None),
             _ => (Vec::new(), None),
         };

@@ -93,7 +93,8 @@ pub(super) fn no_loss(facts: &Facts<'_>, _: Time, event: Option<&Event>) -> Chec
             require!(facts.records.contains_key(position), *position, "was never produced, or was aborted");
         }
         (Some(Event::Skipped(position, _)), _) => {
-            require!(facts.gives_up_by(*position, GiveUp::Skip), *position, "is dropped, and no setting says so");
+            let is_allowed = facts.gives_up_by(*position, GiveUp::Skip) || facts.records[position].is_skipped;
+            require!(is_allowed, *position, "is dropped, and no setting says so");
         }
         _ => {}
     }
@@ -111,12 +112,14 @@ pub(super) fn key_order(facts: &Facts<'_>, _: Time, event: Option<&Event>) -> Ch
     }
     let sibling = |position: Position, offset| Position { offset, ..position };
     if let Some((position, _)) = owners_call(facts, event)
+        && let Some((member, offset)) = facts.records[&position].key.and_then(|lane| facts.lanes[lane].running)
+    {
+        require!(false, position, "is called while m{member} still runs offset {offset}, of the same key");
+    }
+    if let Some((position, _)) = owners_call(facts, event)
         && let Some((lane, index)) = facts.records[&position].lane
     {
         let lane = &facts.lanes[lane];
-        if let Some((member, offset)) = lane.running {
-            require!(false, position, "is called while m{member} still runs offset {offset}, of the same key");
-        }
         for earlier in lane.cursor.unwrap_or(0).min(index)..index {
             let (offset, is_passed) = (lane.offsets[earlier], lane.cursor != Some(earlier));
             let record = &facts.records[&sibling(position, offset)];
@@ -141,7 +144,7 @@ pub(super) fn key_order(facts: &Facts<'_>, _: Time, event: Option<&Event>) -> Ch
 
 /// Attempts count on through restarts and rebalances, and stop at the cap.
 pub(super) fn bounded_attempts(facts: &Facts<'_>, _: Time, event: Option<&Event>) -> Checked {
-    let Some((position, attempt)) = owners_call(facts, event) else { return Ok(()) };
+    let Some((position, attempt)) = owners_call(facts, event).filter(|_| !facts.is_hastened) else { return Ok(()) };
     let mut ladders = facts.conditions.plan.topics[position.partition.topic].policy.ladders();
     let restarts_add = facts.gives_up_by(position, GiveUp::Stop);
     require!(
@@ -192,7 +195,7 @@ pub(super) fn bounded_attempts(facts: &Facts<'_>, _: Time, event: Option<&Event>
 
 /// No retry runs before the ladder, or the handler, said that it may.
 pub(super) fn never_early(facts: &Facts<'_>, now: Time, event: Option<&Event>) -> Checked {
-    let Some((position, _)) = owners_call(facts, event) else { return Ok(()) };
+    let Some((position, _)) = owners_call(facts, event).filter(|_| !facts.is_hastened) else { return Ok(()) };
     let (is_disturbed, clocks_differ) = (facts.is_disturbed(position), facts.conditions.clocks_differ);
     let partition = &facts.partitions[&position.partition];
     let inherited = failure_in(&partition.inherited, position.offset);
@@ -223,6 +226,7 @@ pub(super) fn no_bystanders(facts: &Facts<'_>, now: Time, event: Option<&Event>)
             let record = &facts.records[position];
             let is_deserved = match reason {
                 Reason::Invalid => record.was_invalid,
+                Reason::Operator => record.is_skipped,
                 Reason::Exhausted if let Some(deliveries) = facts.deliveries(*position) => {
                     let Plan { settings, topics, .. } = facts.conditions.plan;
                     let limit = ShareFacts::DEFAULT.with(&settings.share).delivery_limit;
@@ -265,6 +269,9 @@ pub(super) fn no_bystanders(facts: &Facts<'_>, now: Time, event: Option<&Event>)
 /// Since when nothing has stood before a record's first call, or its retry has been overdue.
 fn runnable_since(facts: &Facts<'_>, position: Position) -> Option<Time> {
     let record = Some(&facts.records[&position]).filter(|record| !record.is_passable)?;
+    if record.key.is_some_and(|lane| facts.lanes[lane].has_redrive) {
+        return None;
+    }
     if let Some(call) = &record.call {
         let Some(Ending::Failed { rule, .. }) = call.ending else { return None };
         // A crowded progress map may lengthen a wait that moves.
@@ -396,7 +403,7 @@ pub(super) fn never_silently_stuck(facts: &Facts<'_>, now: Time, event: Option<&
                 let is_committed = facts.partitions[&position.partition]
                     .commit
                     .as_ref()
-                    .is_some_and(|map| map.base() > position.offset);
+                    .is_some_and(|map| map.base() > position.offset || position.offset >= Position::REDRIVEN);
                 let is_acknowledged = facts.custody.as_ref().is_some_and(|custody| custody.let_go.contains(&position));
                 require!(is_committed || is_acknowledged, position, "was never committed or acknowledged");
             }

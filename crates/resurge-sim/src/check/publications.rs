@@ -27,7 +27,7 @@ impl Publications {
     /// `lane` is that of the event's record.
     pub fn apply(&mut self, event: &Event, lane: Option<usize>) {
         match *event {
-            Event::Produced(position, _) => _ = self.owed.insert(position),
+            Event::Produced(position, _) | Event::Redriven(position, _) => _ = self.owed.insert(position),
             Event::CallEnded(_, position, Ending::Handled(0)) | Event::Skipped(position, _) => {
                 _ = self.owed.remove(&position)
             }

@@ -1,6 +1,7 @@
 //! Whole runs, each decided by one number: the settings, the records, the handler's behaviour and the faults.
 
 mod handlers;
+mod operator;
 mod scenario;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -19,6 +20,7 @@ use crate::check::{Conditions, Violation, check};
 use crate::history::{Event, History, trace};
 use crate::world::{Fault, World, start_time};
 use handlers::Scripted;
+use operator::Operator;
 use scenario::{Happening, Scenario};
 
 /// The seeds from this one on run under exactly-once.
@@ -77,6 +79,10 @@ pub struct Totals {
     pub archived: u64,
     /// Stand-ins that were withdrawn.
     pub withdrawals: u64,
+    /// Records that an operator redrove.
+    pub redriven: u64,
+    /// Those that were given up as an operator ordered.
+    pub skipped_by_order: u64,
 }
 
 impl Totals {
@@ -87,6 +93,7 @@ impl Totals {
                 Event::CallStarted(..) => self.calls += 1,
                 Event::DeadLettered(_, reason, _) => {
                     self.dead_letters += 1;
+                    self.skipped_by_order += u64::from(*reason == Reason::Operator);
                     self.killers += u64::from(*reason == Reason::Crash);
                 }
                 Event::Appended(_, record) => {
@@ -95,6 +102,7 @@ impl Totals {
                         u64::from(matches!(Entry::decode(&record.payload, Time::MAX), Ok(Entry::Withdrawal(_))));
                 }
                 Event::Acquired(_, _, 2..) => self.redelivered += 1,
+                Event::Redriven(..) => self.redriven += 1,
                 Event::Archived(_) => self.archived += 1,
                 Event::Published(..) => self.published += 1,
                 Event::Rejected(_) => self.rejected += 1,
@@ -110,7 +118,7 @@ impl Totals {
                             .any(|it| it.problem.as_ref().is_some_and(|problem| problem.contains(words)))
                     };
                     self.full_maps += u64::from(has("map is full"));
-                    self.pauses += u64::from(has("paused"));
+                    self.pauses += u64::from(has("fetching is paused"));
                 }
                 _ => {}
             }
@@ -204,6 +212,7 @@ struct Play<'a> {
     plan: Arc<Plan>,
     wanted_members: usize,
     supervise_at: Time,
+    operator: Operator,
 }
 
 impl<'a> Play<'a> {
@@ -215,6 +224,7 @@ impl<'a> Play<'a> {
             rng,
             plan,
             wanted_members: scenario.members,
+            operator: Operator::new(seed),
             supervise_at: start_time() + Duration::from_millis(1),
         }
     }
@@ -224,6 +234,7 @@ impl<'a> Play<'a> {
         for (after, happening) in &self.scenario.happenings {
             self.run_until(start_time() + *after);
             self.cause(happening);
+            self.operator.act(self.world, &self.plan);
         }
         self.run_until(start_time() + self.scenario.calm_after);
         // An operator frees what is held or stops the group, by deploying with `give_up = "dead-letter"`.
@@ -233,8 +244,10 @@ impl<'a> Play<'a> {
             self.world.living().collect::<Vec<_>>().into_iter().for_each(|member| self.world.stop_member(member));
         }
         let limit = self.world.now() + SETTLING_TIME_MAX;
+        self.operator.leave(self.world, &self.plan);
         while self.world.now() < limit {
-            if self.world.has_no_lag() && self.world.has_none_parked() && self.world.is_quiet() {
+            let is_settled = self.world.has_no_lag() && self.world.has_none_parked() && self.world.is_quiet();
+            if is_settled && self.operator.is_served(self.world, &self.plan) {
                 return true;
             }
             self.run_until(self.supervise_at);
@@ -270,6 +283,7 @@ impl<'a> Play<'a> {
                 let partition = self.partition(*route);
                 let position = self.world.produce(partition, payload.clone());
                 self.world.handlers.add(position, *script);
+                self.operator.see(position, payload, *script);
             }
             (Happening::Hide(count), _) => world.produce_hidden(partition, *count),
             (Happening::AddPartition, _) => world.add_partition(partition.topic),

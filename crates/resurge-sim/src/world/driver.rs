@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use resurge_core::control;
 use resurge_core::engine::{
     Acquired, Action, AppendId, Assignment, Call, CallId, CommitError, Engine, Notice, Ownership, PartitionId,
     StopCause, TransactionError, WriteError, WriteId,
@@ -28,6 +29,7 @@ pub(super) enum Message {
     StepEnded(Result<(), TransactionError>),
     Rebalance(Rebalance),
     Assignments(Vec<Assignment>),
+    Ordered(Box<control::Order>),
     Stop,
 }
 
@@ -92,6 +94,7 @@ impl<H: Handlers> World<H> {
             Message::StepEnded(result) => engine.handle_step_ended(result),
             Message::Rebalance(rebalance) => self.queue_rebalance(member, engine, rebalance),
             Message::Assignments(assignments) => engine.handle_assigned(&assignments),
+            Message::Ordered(order) => engine.handle_order(&order, true),
             Message::Stop => {
                 self.members[member].stop_requested.get_or_insert(self.now);
                 engine.handle_stop_requested();

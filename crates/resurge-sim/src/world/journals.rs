@@ -71,15 +71,19 @@ impl<H: Handlers> World<H> {
         if fate == Fate::Failed {
             return self.fail_append(member, append, WriteErrorKind::Other, "not enough replicas");
         }
-        let (payload, timestamp) = (stored_form(append), self.now.millis() as i64);
-        let offset = self.broker.journal(id).append(timestamp, payload.clone());
-        self.record(Event::Appended(id, Fetched { offset, timestamp, payload }));
-        self.wake_all();
+        self.append_to_journal(id, stored_form(append));
         if fate == Fate::AnswerLost {
             self.fail_append(member, append, WriteErrorKind::Other, "timed out");
         } else if fate != Fate::Late && self.is_share() {
             self.travel(Scheduled::Deliver(member, Message::AppendStored(append.id)));
         }
+    }
+
+    pub(super) fn append_to_journal(&mut self, id: PartitionId, payload: Payload) {
+        let timestamp = self.now.millis() as i64;
+        let offset = self.broker.journal(id).append(timestamp, payload.clone());
+        self.record(Event::Appended(id, Fetched { offset, timestamp, payload }));
+        self.wake_all();
     }
 
     pub(super) fn send_trim(&mut self, member: MemberId, id: PartitionId, before: i64) {

@@ -7,6 +7,7 @@ mod faults;
 mod journals;
 mod membership;
 mod network;
+mod operators;
 mod shares;
 mod transactions;
 
@@ -14,6 +15,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use resurge_core::control::Order;
 use resurge_core::engine::{Call, CallId, Engine, Notice, Ownership, PartitionId, StopCause, Write};
 use resurge_core::plan::Plan;
 use resurge_core::progress::ProgressMap;
@@ -98,6 +100,8 @@ pub struct World<H> {
     scheduled: u64,
     members: Vec<Member>,
     troubles: Troubles,
+    /// What the control topic holds.
+    orders: Vec<Order>,
     /// Whether the group may have a new step for someone.
     group_has_changed: bool,
     /// Whether the share group may have records for a poller.
@@ -181,6 +185,7 @@ impl<H: Handlers> World<H> {
             scheduled: 0,
             members: Vec::new(),
             troubles: Troubles::default(),
+            orders: Vec::new(),
             group_has_changed: false,
             may_have_batches: false,
         }
@@ -203,8 +208,10 @@ impl<H: Handlers> World<H> {
 
     /// Starts a process whose clock is `skew` ahead.
     pub fn start_member(&mut self, plan: Arc<Plan>, skew: Duration) -> MemberId {
+        let mut engine = Engine::new(plan.clone(), self.now + skew, self.rng.u64(..));
+        self.orders.iter().for_each(|order| engine.handle_order(order, false));
         self.members.push(Member {
-            engine: Some(Engine::new(plan.clone(), self.now + skew, self.rng.u64(..))),
+            engine: Some(engine),
             plan,
             skew,
             inbox: VecDeque::new(),

@@ -3,6 +3,7 @@
 mod batches;
 mod crashes;
 mod found;
+mod operators;
 mod outages;
 mod parking;
 mod shares;

@@ -1,6 +1,7 @@
 use std::sync::Arc;
 pub use std::time::Duration;
 
+pub use resurge_core::alerts::{Alert, AlertKind};
 pub use resurge_core::engine::{Call, Commit, Notice, PartitionId, Status};
 use resurge_core::plan::Plan;
 use resurge_core::record::{Delivery, Headers, Payload};
@@ -36,6 +37,7 @@ pub struct ByValue {
     pub message_bytes: usize,
     pub truncations: usize,
     pub batch_sizes: Vec<usize>,
+    pub alerts: Vec<Alert>,
     is_fatal: bool,
 }
 
@@ -79,6 +81,9 @@ impl Handlers for ByValue {
 
     fn notice(&mut self, _: Time, notice: &Notice) {
         self.truncations += usize::from(matches!(notice, Notice::MapTruncated(..)));
+        if let Notice::Alert(alert) = notice {
+            self.alerts.push(alert.clone());
+        }
     }
 }
 

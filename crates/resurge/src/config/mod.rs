@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use resurge_core::plan::Plan;
+use resurge_core::secrets::Secrets;
 use resurge_core::settings::{Problem, Settings};
 use resurge_core::topics::TopicFacts;
 use resurge_kafka::ErrorKind;
@@ -64,17 +65,17 @@ impl Config {
     /// Checks the settings and fills in the defaults, without touching the network.
     pub fn plan(&self) -> Result<Plan, ConfigError> {
         let plan = Plan::new(self.settings.clone()).map_err(|problem| self.explain(&problem))?;
-        resurge_kafka::Config::new(&self.settings).map_err(|error| self.explain_properties(&plan, error))?;
+        resurge_kafka::Config::new(&self.settings).map_err(|error| self.explain_properties(error))?;
         Ok(plan)
     }
 
     /// Asks the brokers about the source topics, in the order of `topics`. It blocks, and doesn't join the group.
     pub fn describe_sources(&self) -> Result<Vec<TopicFacts>, crate::Error> {
-        crate::runtime::startup::describe_sources(self, &self.plan()?)
+        Ok(crate::operate::Group::connect(self)?.sources)
     }
 
-    pub(crate) fn explain_properties(&self, plan: &Plan, mut error: resurge_kafka::Error) -> ConfigError {
-        plan.secrets.clean(&mut error.text, 1024);
+    pub(crate) fn explain_properties(&self, mut error: resurge_kafka::Error) -> ConfigError {
+        Secrets::of(&self.settings).clean(&mut error.text, 1024);
         let help = "[kafka] takes librdkafka's properties, some of which differ from the Java client's";
         self.explain(&match &error.kind {
             ErrorKind::Property(name) => Problem::new(&["kafka"], name, error.text, help),

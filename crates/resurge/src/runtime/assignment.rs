@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use resurge_core::engine::{Assignment, PartitionId};
 use resurge_core::plan::Plan;
@@ -17,6 +17,7 @@ use super::Event;
 
 const RETRY_DELAY: Duration = Duration::from_millis(500);
 const DESCRIBE_INTERVAL: Duration = Duration::from_secs(2);
+const ROUNDS_PER_RETENTION: u64 = 30;
 
 /// A topic that is unknown for this many tries was deleted, and isn't just missing from one broker's view.
 const UNKNOWN_TOPIC_TRIES: usize = 10;
@@ -39,25 +40,42 @@ impl Surveyor {
     }
 
     fn watch_topics(&self) {
-        while !self.events.is_closed() {
-            for topic in 0..self.plan.topics.len() {
-                if let Some(Ok(facts)) = self.plan.owned_topic(topic).map(|name| self.lookup.describe(name)) {
-                    self.events.send(Event::Described(topic, facts)).ok();
-                }
-            }
-            if self.plan.settings.is_share() {
+        for round in (1..).take_while(|_| !self.events.is_closed()) {
+            let are_reached = (0..self.plan.topics.len()).fold(true, |all, topic| self.describe(topic, round) & all);
+            // Each further question would only wait for its timeout.
+            if are_reached && self.plan.settings.is_share() {
                 self.describe_share_group();
+            } else if are_reached && let Ok(ends) = self.lookup.ends(&self.lookup.assigned()) {
+                self.events.send(Event::EndsDescribed(ends.into_iter().collect())).ok();
             }
             thread::sleep(DESCRIBE_INTERVAL);
         }
     }
 
-    fn describe_share_group(&self) {
-        for (topic, plan) in self.plan.topics.iter().enumerate() {
-            if let Ok(facts) = self.lookup.describe(&plan.name) {
-                self.events.send(Event::SourceDescribed(topic, facts.id)).ok();
-            }
+    /// Returns whether the brokers have answered.
+    fn describe(&self, topic: usize, round: u64) -> bool {
+        let (name, start) = (&self.plan.topics[topic].name, Instant::now());
+        let source = self.lookup.describe(name);
+        let send = |event| drop(self.events.send(event));
+        send(Event::Reached(topic, start.elapsed(), source.as_ref().map(drop).map_err(Error::to_string)));
+        let Ok(source) = source else { return false };
+        if round.is_multiple_of(ROUNDS_PER_RETENTION)
+            && let Ok(config) = self.lookup.topic_config(name)
+        {
+            send(Event::RetentionDescribed(topic, TopicFacts { config, ..TopicFacts::default() }.retention()));
         }
+        if !self.plan.settings.is_share() {
+            send(Event::Described(topic, source));
+            return true;
+        }
+        send(Event::SourceDescribed(topic, source.id));
+        if let Some(Ok(facts)) = self.plan.owned_topic(topic).map(|name| self.lookup.describe(name)) {
+            send(Event::Described(topic, facts));
+        }
+        true
+    }
+
+    fn describe_share_group(&self) {
         if let Some(facts) =
             self.lookup.group_config(&self.plan.settings.group).ok().as_ref().and_then(ShareFacts::read)
         {

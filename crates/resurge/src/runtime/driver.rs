@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::mpsc::Receiver;
 use std::task::{Context, Poll};
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use resurge_core::engine::{Action, CallId, Engine, PartitionId, Status, StopCause};
 use resurge_core::plan::Plan;
@@ -51,6 +51,8 @@ pub(super) struct Driver {
     writer: Writer,
     hooks: Hooks,
     askers: Vec<oneshot::Sender<Status>>,
+    /// Closed once the last report has been sent.
+    reporter: Receiver<()>,
 }
 
 /// The wall clock as it stood at the start, moved on by the monotonic one.
@@ -62,8 +64,7 @@ struct Clock {
 
 impl Clock {
     fn new() -> Self {
-        let start =
-            (Instant::now(), Time::from_epoch(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()));
+        let start = (Instant::now(), crate::operate::now());
         Self { start, sleep: Box::pin(tokio::time::sleep_until(start.0)), sleep_until: start.1 }
     }
 
@@ -82,8 +83,8 @@ impl Clock {
 impl Driver {
     pub fn new(setup: Setup, started: Started, bell: Arc<Bell>) -> Result<Self, Error> {
         let Setup { config, plan, handlers, policy, hooks, handle, events } = setup;
-        let Started { kafka, mut consumer, sources, owned, share, batch_bytes } = started;
-        let refused = |error| config.explain_properties(&plan, error);
+        let Started { kafka, mut consumer, sources, owned, share, batch_bytes, mut control } = started;
+        let refused = |error| config.explain_properties(error);
         let first = if plan.topics[0].journal.is_some() { Purpose::Journals } else { Purpose::DeadLetters };
         let transactions = Transactions::spawn(&plan, consumer.lookup(), handle.events.clone());
         let mut writer = Writer::new(kafka.clone(), batch_bytes, bell.for_confirmations(), transactions);
@@ -91,12 +92,16 @@ impl Driver {
         let journals = Journals::new(kafka.clone(), &plan, bell.for_entries()).map_err(refused)?;
         let pollers =
             share.map_or(Ok(Pollers::default()), |_| Pollers::spawn(&kafka, &plan, &handle.events)).map_err(refused)?;
+        let orders = std::mem::take(&mut control.orders);
+        let reporter = control.spawn(kafka.clone(), plan.clone(), consumer.lookup(), handle.events.clone());
         let keeper = Keeper::spawn(kafka, plan.clone(), consumer.lookup(), sources.clone());
         let surveyor = Surveyor::new(consumer.lookup(), plan.clone(), owned, handle.events.clone());
         consumer.join(move |event| drop(handle.events.send(Event::Group(event))))?;
         tracing::info!(group = %plan.settings.group, topics = %plan.settings.topics.join(","), "joining the group");
         let clock = Clock::new();
         let mut engine = Engine::new(plan.clone(), clock.now(), fastrand::u64(..));
+        orders.iter().for_each(|order| engine.handle_order(order, false));
+        sources.iter().enumerate().for_each(|(topic, it)| engine.handle_retention_described(topic, it.retention()));
         if let Some(facts) = share {
             sources.iter().enumerate().for_each(|(topic, source)| engine.handle_source_described(topic, source.id));
             engine.handle_share_described(facts);
@@ -121,12 +126,13 @@ impl Driver {
             surveyor,
             writer,
             hooks,
+            reporter,
         })
     }
 
     /// Drops the rest, which cancels the calls and answers any rebalance that is under way.
-    pub fn into_members(self) -> (Consumer, Pollers) {
-        (self.consumer, self.pollers)
+    pub fn into_members(self) -> (Consumer, Pollers, Receiver<()>) {
+        (self.consumer, self.pollers, self.reporter)
     }
 
     pub fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Error>> {
@@ -187,7 +193,7 @@ impl Driver {
             self.may_have_records = self.fetcher.poll(|id, log_start, fetch| match fetch {
                 Fetch::Records(records) => self.engine.handle_fetched(id, log_start, records),
                 Fetch::End(end) => self.engine.handle_end_reached(id, log_start, end),
-                Fetch::Failed(error) => self.engine.handle_fetch_failed(id, error),
+                Fetch::Failed(error) => self.engine.handle_fetch_failed(id, error.text),
             });
         }
         self.workers.flush();
@@ -206,11 +212,20 @@ impl Driver {
                 }
             }
             Event::Group(GroupEvent::Committed(failed)) => self.engine.handle_commit_ended(&failed),
+            Event::Group(GroupEvent::Refused(error)) => self.engine.handle_group_refused(error.text),
             Event::Group(GroupEvent::Fatal(error)) => return Err(error.into()),
             Event::Assignments(assignments) => self.engine.handle_assigned(&assignments),
             Event::Described(topic, facts) => self.engine.handle_topic_described(topic, facts.id, facts.partitions),
             Event::SourceDescribed(topic, id) => self.engine.handle_source_described(topic, id),
             Event::ShareDescribed(facts) => self.engine.handle_share_described(facts),
+            Event::Reached(topic, took, result) => {
+                self.engine.handle_topic_reached(topic, self.clock.now().minus(took), result)
+            }
+            Event::RetentionDescribed(topic, retention) => self.engine.handle_retention_described(topic, retention),
+            Event::EndsDescribed(ends) => {
+                ends.into_iter().for_each(|(id, end)| self.engine.handle_end_described(id, end))
+            }
+            Event::Ordered(order) => self.engine.handle_order(&order, true),
             Event::Acquired(poller, batch) => self.engine.handle_acquired(poller, batch),
             Event::AcknowledgingFailed(count, error) => self.engine.handle_acknowledging_failed(count, error),
             Event::PollFailed(error) => self.engine.handle_poll_failed(error),

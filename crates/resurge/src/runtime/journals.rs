@@ -56,7 +56,7 @@ impl Journals {
             has_read |= reader.poll(|id, log_start, fetch| match fetch {
                 Fetch::Records(records) => engine.handle_journal_read(reading, id, log_start, records),
                 Fetch::End(end) => engine.handle_journal_end_reached(reading, id, log_start, end),
-                Fetch::Failed(error) => engine.handle_journal_read_failed(reading, id, error),
+                Fetch::Failed(error) => engine.handle_journal_read_failed(reading, id, error.text),
             });
         }
         has_read

@@ -2,6 +2,7 @@
 
 mod assignment;
 pub(crate) mod bell;
+mod control;
 mod driver;
 mod journals;
 mod keeper;
@@ -10,15 +11,17 @@ mod pollers;
 mod share_group;
 pub(crate) mod startup;
 mod transactions;
-mod worker;
+pub(crate) mod worker;
 pub(crate) mod workers;
 mod writer;
 
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
-use resurge_core::engine::{Acquired, Assignment, LEAVE_TIME, Status, TransactionError};
+use resurge_core::control::Order;
+use resurge_core::engine::{Acquired, Assignment, LEAVE_TIME, PartitionId, Status, TransactionError};
 use resurge_core::plan::Plan;
 use resurge_core::share::ShareFacts;
 use resurge_core::topics::TopicFacts;
@@ -38,6 +41,11 @@ pub(crate) enum Event {
     Described(usize, TopicFacts),
     SourceDescribed(usize, u128),
     ShareDescribed(ShareFacts),
+    /// With how long the brokers took to answer, or to fail.
+    Reached(usize, Duration, Result<(), String>),
+    RetentionDescribed(usize, Option<Duration>),
+    EndsDescribed(Vec<(PartitionId, i64)>),
+    Ordered(Order),
     Acquired(usize, Vec<Acquired>),
     AcknowledgingFailed(usize, String),
     PollFailed(String),
@@ -94,14 +102,18 @@ async fn start_and_drive(mut setup: Setup) -> Result<(), Error> {
     is_running.store(true, Ordering::Release);
     let result = std::future::poll_fn(|context| driver.poll(context)).await;
     is_running.store(false, Ordering::Release);
-    let (consumer, pollers) = driver.into_members();
+    let (consumer, pollers, reporter) = driver.into_members();
     let (wait_for_pollers, limit) = (pollers.close(), LEAVE_TIME.mul_f64(0.8));
-    tokio::join!(on_own_thread(move || consumer.close(limit)), on_own_thread(move || wait_for_pollers(limit)));
+    tokio::join!(
+        on_own_thread(move || consumer.close(limit)),
+        on_own_thread(move || wait_for_pollers(limit)),
+        on_own_thread(move || reporter.recv_timeout(limit).ok()),
+    );
     result
 }
 
 /// Destroying a Kafka client waits for its threads.
-fn discard(clients: impl Send + 'static) {
+pub(crate) fn discard(clients: impl Send + 'static) {
     std::thread::spawn(move || drop(clients));
 }
 

@@ -4,6 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
+use resurge_core::alerts::{Alert, AlertKind};
 use resurge_core::engine::{
     CommitErrorKind, DeadLettered, Incident, Notice, Recovered, Retrying, TransactionError,
     TransactionErrorKind as Kind,
@@ -20,6 +21,7 @@ pub(crate) struct Hooks {
     pub dead_letter: Vec<Hook<DeadLettered>>,
     pub recovery: Vec<Hook<Recovered>>,
     pub outage: Vec<Hook<Outage>>,
+    pub alert: Vec<Hook<Alert>>,
 }
 
 /// A topic's outage guard has opened or closed.
@@ -41,6 +43,7 @@ impl Hooks {
             Notice::Recovered(event) => call(&self.recovery, event),
             Notice::OutageBegan(topic, failure) => call(&self.outage, &Outage::Began(topic.clone(), failure.clone())),
             Notice::OutageEnded(topic, lasted) => call(&self.outage, &Outage::Ended(topic.clone(), *lasted)),
+            Notice::Alert(alert) => call(&self.alert, alert),
             _ => {}
         }
     }
@@ -69,11 +72,11 @@ fn log(notice: &Notice) {
             info!(position = %delivery, attempt = delivery.attempt, after = %Human(*after), "recovered");
         }
         Notice::Skipped(Incident { delivery, failure, .. }, reason) => {
-            warn!(position = %delivery, attempts = delivery.attempt, %reason, error = %failure, "skipped, as give_up asks");
+            warn!(position = %delivery, attempts = delivery.attempt, %reason, error = %failure, "skipped, with no dead letter");
         }
         Notice::Held(Incident { delivery, failure, .. }, reason) => {
             error!(position = %delivery, attempts = delivery.attempt, %reason, error = %failure,
-                "held, as give_up asks; its key waits until a restart with another give_up");
+                "held, as give_up asks; its key waits for `resurge retry-now` or `resurge skip`");
         }
         Notice::OutageBegan(topic, failure) => {
             error!(%topic, error = %failure, "outage: many keys fail and none succeeds; only probes run, and no attempt is used");
@@ -82,12 +85,12 @@ fn log(notice: &Notice) {
             info!(%topic, lasted = %Human(*lasted), "the outage is over; calls ramp up")
         }
         Notice::OutageLapsed(topic) => {
-            error!(%topic, "the outage has outlasted outage.limit; attempts and deadlines run again")
+            error!(%topic, "outage.limit or an operator has ended the outage; attempts and deadlines run again")
         }
         Notice::Throttled(topic) => warn!(%topic, "the handler throttles calls, so fewer run at a time until it stops"),
         Notice::LimitReached(Incident { delivery, failure, .. }) => {
             error!(position = %delivery, error = %failure,
-                "dead_letter.limit is reached, so the topic is paused; mend the cause or raise the limit, and restart");
+                "dead_letter.limit is reached, so the topic is paused; mend the cause, and run `resurge resume`");
         }
         Notice::Isolating(delivery) => warn!(position = %delivery, "it was in flight at a crash, so it runs alone"),
         Notice::JournalFailed(source, error) => {
@@ -150,6 +153,14 @@ fn log(notice: &Notice) {
         Notice::AcknowledgingFailed(records, error) => {
             warn!(records, %error, "acknowledgements failed, so their records will be delivered again");
         }
+        Notice::Ordered(order) => warn!("an operator's order: {order}"),
+        Notice::PassedOver(source, offsets) => {
+            warn!(partition = %source, "offsets {} to {} can't be read, and are skipped as an operator asks", offsets.start, offsets.end - 1);
+        }
+        Notice::Alert(Alert { kind: AlertKind::Stalled, topic, text, .. }) => error!(%topic, "{text}"),
+        Notice::Alert(Alert { kind: AlertKind::Moving, topic, text, .. }) => info!(%topic, "{text}"),
+        // The log has each of the events that the others stand for.
+        Notice::Alert(_) => {}
         Notice::Uncommitted(source) => {
             warn!(partition = %source, "gave the partition up with progress uncommitted; some records may run again");
         }

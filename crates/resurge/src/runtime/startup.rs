@@ -1,6 +1,5 @@
 //! What is checked before joining the group, so that a mistake is an error at once and not a hang later.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use resurge_core::engine::PartitionId;
@@ -11,15 +10,16 @@ use resurge_core::time::Time;
 use resurge_core::topics::{self, Flaw, Needed, Role, TopicFacts};
 use resurge_kafka::{self as kafka, Admin, ErrorKind, Lookup, Wake};
 
+use super::control::Control;
 use crate::{Config, Error};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 
 /// How long a topic that was just created may take to show on every broker.
-const PROPAGATION_LIMIT: Duration = Duration::from_secs(3);
+pub(crate) const PROPAGATION_LIMIT: Duration = Duration::from_secs(3);
 
 /// Larger batches gain no speed.
-const BATCH_BYTES_MAX: u64 = 512 * 1024;
+pub(crate) const BATCH_BYTES_MAX: u64 = 512 * 1024;
 
 pub(super) struct Started {
     pub kafka: kafka::Config,
@@ -30,45 +30,31 @@ pub(super) struct Started {
     pub share: Option<ShareFacts>,
     /// A batch above a topic's limit fails whole, though each of its records would fit.
     pub batch_bytes: u64,
+    pub control: Control,
 }
 
-/// A client that has reached the brokers, and what they say of the source topics.
-struct Connected {
-    kafka: kafka::Config,
-    consumer: kafka::Consumer,
-    admin: Admin,
-    sources: Vec<TopicFacts>,
-}
-
-fn connect(config: &Config, plan: &Plan, wake: Wake, limit: Duration) -> Result<Connected, Error> {
-    let refused = |error| config.explain_properties(plan, error);
-    let kafka = kafka::Config::new(&plan.settings).map_err(refused)?;
-    let owned =
-        Vec::from_iter((0..plan.topics.len()).map(|topic| plan.owned_topic(topic).cloned().unwrap_or_default()));
-    let consumer = kafka::Consumer::new(&kafka, &owned, wake).map_err(refused)?;
-    let lookup = consumer.lookup();
-    lookup.connect(&plan.topics[0].name, limit).map_err(|error| unreachable(&plan.settings.brokers, &error))?;
-
-    let admin = Admin::new(&kafka).map_err(refused)?;
-    let source = |name: &String| match inspect(&lookup, &admin, name, PROPAGATION_LIMIT) {
+/// What the brokers say of the source topics.
+pub(crate) fn describe_sources(plan: &Plan, lookup: &Lookup, admin: &Admin) -> Result<Vec<TopicFacts>, Error> {
+    let source = |name: &String| match inspect(lookup, admin, name, PROPAGATION_LIMIT) {
         Err(error) if error.kind == ErrorKind::UnknownTopic => {
             Err(Error::Topic(format!("the topic {name} does not exist; check `topics`, or create it")))
         }
         other => other.map_err(|error| unusable(name, "Read", &error)),
     };
-    let sources = plan.settings.topics.iter().map(source).collect::<Result<Vec<_>, _>>()?;
-    Ok(Connected { kafka, consumer, admin, sources })
-}
-
-/// What the brokers say of the source topics. It blocks, and doesn't join the group.
-pub(crate) fn describe_sources(config: &Config, plan: &Plan) -> Result<Vec<TopicFacts>, Error> {
-    Ok(connect(config, plan, Arc::new(|| ()), PROPAGATION_LIMIT)?.sources)
+    plan.settings.topics.iter().map(source).collect()
 }
 
 /// Blocks until Kafka is known to be usable.
 pub(super) fn start(config: &Config, plan: &Plan, wake: Wake) -> Result<Started, Error> {
-    let Connected { kafka, consumer, admin, sources } = connect(config, plan, wake, CONNECT_LIMIT)?;
+    let refused = |error| config.explain_properties(error);
+    let kafka = kafka::Config::new(&plan.settings).map_err(refused)?;
+    let owned =
+        Vec::from_iter((0..plan.topics.len()).map(|topic| plan.owned_topic(topic).cloned().unwrap_or_default()));
+    let consumer = kafka::Consumer::new(&kafka, &owned, wake).map_err(refused)?;
     let lookup = consumer.lookup();
+    lookup.connect(&plan.topics[0].name, CONNECT_LIMIT).map_err(|error| unreachable(&plan.settings.brokers, &error))?;
+    let admin = Admin::new(&kafka).map_err(refused)?;
+    let sources = describe_sources(plan, &lookup, &admin)?;
     let share = match plan.settings.is_share() {
         true => Some(super::share_group::prepare(config, plan, &lookup)?),
         false => check_commits(&lookup, plan, &sources).map(|()| None)?,
@@ -87,7 +73,8 @@ pub(super) fn start(config: &Config, plan: &Plan, wake: Wake) -> Result<Started,
             owned[topic] = facts;
         }
     }
-    Ok(Started { kafka, consumer, sources, owned, share, batch_bytes })
+    let control = Control::open(&kafka, plan, &lookup, &admin, &sources)?;
+    Ok(Started { kafka, consumer, sources, owned, share, batch_bytes, control })
 }
 
 /// What can't be read now is checked at each take-over.
@@ -110,7 +97,7 @@ fn check_commits(lookup: &Lookup, plan: &Plan, sources: &[TopicFacts]) -> Result
     stranded.map_or(Ok(()), |message| Err(Error::Topic(message)))
 }
 
-fn unreachable(brokers: &str, error: &kafka::Error) -> Error {
+pub(crate) fn unreachable(brokers: &str, error: &kafka::Error) -> Error {
     let (what, remedy) = match error.kind {
         ErrorKind::Authentication => {
             ("refused our credentials", "sasl.username, sasl.password and sasl.mechanism under [kafka]")
@@ -121,7 +108,7 @@ fn unreachable(brokers: &str, error: &kafka::Error) -> Error {
     Error::Connect(format!("Kafka at {brokers} {what}: {error}; check {remedy}"))
 }
 
-fn unusable(topic: &str, permission: &str, error: &kafka::Error) -> Error {
+pub(crate) fn unusable(topic: &str, permission: &str, error: &kafka::Error) -> Error {
     Error::Topic(match error.kind {
         ErrorKind::Denied => {
             format!("the brokers deny access to the topic {topic}; grant this user {permission} on it")
@@ -133,7 +120,12 @@ fn unusable(topic: &str, permission: &str, error: &kafka::Error) -> Error {
 }
 
 /// A topic's facts, waiting up to `patience` for it to appear.
-fn inspect(lookup: &Lookup, admin: &Admin, topic: &str, patience: Duration) -> Result<TopicFacts, kafka::Error> {
+pub(crate) fn inspect(
+    lookup: &Lookup,
+    admin: &Admin,
+    topic: &str,
+    patience: Duration,
+) -> Result<TopicFacts, kafka::Error> {
     let start = Instant::now();
     loop {
         match lookup.describe(topic) {
@@ -147,7 +139,7 @@ fn inspect(lookup: &Lookup, admin: &Admin, topic: &str, patience: Duration) -> R
     }
 }
 
-fn provide(lookup: &Lookup, admin: &Admin, needed: &Needed, may_create: bool) -> Result<TopicFacts, Error> {
+pub(crate) fn provide(lookup: &Lookup, admin: &Admin, needed: &Needed, may_create: bool) -> Result<TopicFacts, Error> {
     let Needed { name, role, .. } = needed;
     let by_hand = || {
         let config: Vec<_> = needed.config().iter().map(|(name, value)| format!("{name}={value}")).collect();
@@ -179,7 +171,12 @@ fn provide(lookup: &Lookup, admin: &Admin, needed: &Needed, may_create: bool) ->
         }
         found => found,
     };
-    found.map_err(|error| unusable(name, if *role == Role::Retry { "Read, Write and Delete" } else { "Write" }, &error))
+    let permissions = match role {
+        Role::Retry => "Read, Write and Delete",
+        Role::DeadLetter => "Write",
+        Role::Control | Role::States => "Read and Write",
+    };
+    found.map_err(|error| unusable(name, permissions, &error))
 }
 
 pub(super) fn create(admin: &Admin, needed: &Needed) -> Result<(), kafka::Error> {

@@ -293,7 +293,7 @@ impl Worker {
     }
 }
 
-fn panicked(panic: Box<dyn Any + Send>) -> Failure {
+pub(crate) fn panicked(panic: Box<dyn Any + Send>) -> Failure {
     let text = panic.downcast_ref::<&str>().copied().or(panic.downcast_ref::<String>().map(String::as_str));
     Failure::new("Panic", text.unwrap_or("the handler panicked")).fallback(Verdict::Invalid)
 }

@@ -6,26 +6,27 @@ mod tls;
 
 use std::error::Error;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
-use hyper::Request;
 use hyper::body::Incoming;
 use hyper::header::{self, HeaderMap, HeaderName};
+use hyper::{Request, Uri};
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use resurge::plan::TopicPlan;
-use resurge::time::Time;
 use resurge::wire::json::{Answer, read_batch_answers};
 use resurge::wire::{ANSWER_BYTES_MAX, http as wire};
-use resurge::{Failure, Output, Record, Secret, Verdict};
+use resurge::{Failure, Output, Record, Secret, Verdict, settings};
+use tower_service::Service;
 
 use super::Fault;
 use deaths::Coroner;
 use request::Template;
+pub use request::parse_url;
 
 static VERDICT: HeaderName = HeaderName::from_static("resurge-verdict");
 static ERROR: HeaderName = HeaderName::from_static("resurge-error");
@@ -47,22 +48,43 @@ pub struct Endpoint {
     ruled_statuses: Vec<u16>,
 }
 
+pub fn connector(
+    handler: &settings::Handler,
+    uri: &Uri,
+    limit: Duration,
+) -> Result<HttpsConnector<HttpConnector>, Fault> {
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    tcp.set_connect_timeout(Some(limit));
+    let tls = HttpsConnectorBuilder::new()
+        .with_tls_config(tls::config(handler, uri.scheme_str() == Some("https"))?)
+        .https_or_http();
+    Ok(match handler.http2 {
+        None => tls.enable_all_versions().wrap_connector(tcp),
+        Some(true) => tls.enable_http2().wrap_connector(tcp),
+        Some(false) => tls.enable_http1().wrap_connector(tcp),
+    })
+}
+
+/// Connects, with the TLS handshake if there is one, and sends no request.
+pub(super) async fn reach(url: &Secret, handler: &settings::Handler) -> Result<String, String> {
+    let (uri, limit) = (parse_url(url).map_err(|fault| fault.message)?, Duration::from_secs(5));
+    let address = uri.authority().map(ToString::to_string).unwrap_or_default();
+    let connecting = connector(handler, &uri, limit).map_err(|fault| fault.message)?.call(uri);
+    let cause = match tokio::time::timeout(limit, connecting).await {
+        Ok(Ok(_)) => return Ok(format!("{address} takes connections")),
+        Ok(Err(error)) => broken(&*error, true).message,
+        Err(_) => "no answer in 5 s".to_owned(),
+    };
+    Err(format!("{address} can't be reached: {cause}; check handler.url, and that the service runs"))
+}
+
 impl Endpoint {
     pub(super) fn new(url: &Secret, topic: &TopicPlan) -> Result<Self, Fault> {
         let template = Template::new(url, &topic.handler)?;
-        let mut tcp = HttpConnector::new();
-        tcp.enforce_http(false);
-        tcp.set_nodelay(true);
         // Ahead of the call's own timeout, so that an unreachable host is `unavailable` and uses no attempt.
-        tcp.set_connect_timeout(Some(topic.timeout / 2));
-        let tls = HttpsConnectorBuilder::new()
-            .with_tls_config(tls::config(&topic.handler, template.is_https())?)
-            .https_or_http();
-        let connector = match topic.handler.http2 {
-            None => tls.enable_all_versions().wrap_connector(tcp),
-            Some(true) => tls.enable_http2().wrap_connector(tcp),
-            Some(false) => tls.enable_http1().wrap_connector(tcp),
-        };
+        let connector = connector(&topic.handler, template.uri(), topic.timeout / 2)?;
         let client = Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(IDLE_TIMEOUT)
@@ -146,7 +168,7 @@ impl Endpoint {
         {
             let (error, retry_after) = (text(&head.headers, &ERROR), text(&head.headers, &header::RETRY_AFTER));
             let (verdict, error, retry_after) = (verdict.as_deref(), error.as_deref(), retry_after.as_deref());
-            let now = Time::from_epoch(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default());
+            let now = resurge::operate::now();
             return Err(wire::Response { status, verdict, error, retry_after, body: &kept }.failure(now));
         }
         if kept.len() > ANSWER_BYTES_MAX {
@@ -161,7 +183,7 @@ fn text<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<std::borrow::Co
 }
 
 /// A call that got no whole answer.
-fn broken(error: &(dyn Error + 'static), is_connect: bool) -> Failure {
+pub fn broken(error: &(dyn Error + 'static), is_connect: bool) -> Failure {
     let causes: Vec<_> = resurge::causes(error).collect();
     let message = causes.iter().map(ToString::to_string).collect::<Vec<_>>().join(": ");
     // Under TLS 1.3, a refused client certificate shows only after connecting.

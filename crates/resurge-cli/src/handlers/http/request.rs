@@ -15,6 +15,7 @@ const PARTITION: HeaderName = HeaderName::from_static("resurge-partition");
 const OFFSET: HeaderName = HeaderName::from_static("resurge-offset");
 const TIMESTAMP: HeaderName = HeaderName::from_static("resurge-timestamp");
 const ATTEMPT: HeaderName = HeaderName::from_static("resurge-attempt");
+const REDRIVES: HeaderName = HeaderName::from_static("resurge-redrives");
 const DELIVERY_COUNT: HeaderName = HeaderName::from_static("resurge-delivery-count");
 const KEY: HeaderName = HeaderName::from_static("resurge-key");
 const HEADER: HeaderName = HeaderName::from_static("resurge-header");
@@ -32,26 +33,28 @@ pub(super) struct Template {
     content_type: HeaderValue,
 }
 
+pub fn parse_url(url: &Secret) -> Result<Uri, Fault> {
+    let uri = url.expose().trim().parse::<Uri>().ok().filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
+    let uri = uri.filter(|uri| uri.host().is_some_and(|host| !host.is_empty()));
+    let uri =
+        uri.ok_or_else(|| Fault::new("url", "not an HTTP URL", r#"write one such as "http://127.0.0.1:8080/orders""#))?;
+    let authority = uri.authority().map_or("", |authority| authority.as_str());
+    if authority.contains('@') {
+        return Err(Fault::new(
+            "url",
+            "credentials in a URL are not sent",
+            r#"use headers = { Authorization = "Basic ..." }"#,
+        ));
+    }
+    if uri.port().is_none() && authority.len() > uri.host().map_or(0, str::len) {
+        return Err(Fault::new("url", "its port is not a number up to 65535", "correct the port"));
+    }
+    Ok(uri)
+}
+
 impl Template {
     pub fn new(url: &Secret, handler: &settings::Handler) -> Result<Self, Fault> {
-        let uri =
-            url.expose().trim().parse::<Uri>().ok().filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
-        let uri = uri.filter(|uri| uri.host().is_some_and(|host| !host.is_empty()));
-        let uri = uri.ok_or_else(|| {
-            Fault::new("url", "not an HTTP URL", r#"write one such as "http://127.0.0.1:8080/orders""#)
-        })?;
-        let authority = uri.authority().map_or("", |authority| authority.as_str());
-        if authority.contains('@') {
-            return Err(Fault::new(
-                "url",
-                "credentials in a URL are not sent",
-                r#"use headers = { Authorization = "Basic ..." }"#,
-            ));
-        }
-        if uri.port().is_none() && authority.len() > uri.host().map_or(0, str::len) {
-            return Err(Fault::new("url", "its port is not a number up to 65535", "correct the port"));
-        }
-
+        let uri = parse_url(url)?;
         let mut headers = HeaderMap::new();
         for (name, value) in handler.headers.iter().flatten() {
             let fault = |message, help| Fault::new("headers", format!("{name:?} {message}"), help);
@@ -73,10 +76,6 @@ impl Template {
         let content_type = content_type
             .ok_or_else(|| Fault::new("content_type", "not a media type", r#"write one such as "application/json""#))?;
         Ok(Self { uri, headers, content_type })
-    }
-
-    pub fn is_https(&self) -> bool {
-        self.uri.scheme_str() == Some("https")
     }
 
     pub fn uri(&self) -> &Uri {
@@ -124,6 +123,7 @@ impl Template {
         headers.append(OFFSET, record.offset().into());
         headers.append(TIMESTAMP, record.timestamp().into());
         headers.append(ATTEMPT, record.attempt().into());
+        headers.extend((record.redrives() > 0).then(|| (REDRIVES, record.redrives().into())));
         headers.extend(record.delivery_count().map(|count| (DELIVERY_COUNT, count.into())));
         headers.append(IDEMPOTENCY_KEY, safe(record.idempotency_key().into()));
         if record.bytes().is_none() {

@@ -42,7 +42,7 @@ impl RealMember {
             GroupEvent::Rebalance(rebalance) if rebalance.partitions.is_empty() => {}
             GroupEvent::Rebalance(rebalance) => self.rebalance = Some(rebalance),
             GroupEvent::Committed(failed) => return Some(failed.first().map_or(Ok(()), |(_, error)| Err(error.kind))),
-            GroupEvent::Fatal(error) => panic!("{error}"),
+            GroupEvent::Fatal(error) | GroupEvent::Refused(error) => panic!("{error}"),
         }
         None
     }

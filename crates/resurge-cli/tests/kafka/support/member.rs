@@ -41,19 +41,29 @@ impl Topic {
 
     /// Starts a program that reads `resurge.toml`.
     pub fn start_program(&self, command: &mut Command, brokers: &str, settings: &str, handler: &str) -> Member {
+        Member::spawn(command, self.configure(brokers, settings, handler))
+    }
+
+    /// A directory with a `resurge.toml`.
+    pub fn configure(&self, brokers: &str, settings: &str, handler: &str) -> TempDir {
         let (name, dir) = (&self.name, TempDir::new().unwrap());
         let config = format!(
             "brokers = '{brokers}'\ngroup = '{name}'\ntopics = ['{name}']\n{settings}\n\
              [handler]\n{handler}\n[admin]\nlisten = '127.0.0.1:0'\n"
         );
         fs::write(dir.path().join("resurge.toml"), config).unwrap();
-        let log = File::create(dir.path().join("log")).unwrap();
-        command.current_dir(&dir).stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log);
-        Member { child: command.spawn().unwrap(), dir }
+        dir
     }
 }
 
 impl Member {
+    /// Starts a program in `dir`, with what it prints as its log.
+    pub fn spawn(command: &mut Command, dir: TempDir) -> Self {
+        let log = File::create(dir.path().join("log")).unwrap();
+        command.current_dir(&dir).stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log);
+        Self { child: command.spawn().unwrap(), dir }
+    }
+
     pub fn pid(&self) -> u32 {
         self.child.id()
     }
@@ -67,15 +77,15 @@ impl Member {
         eventually(&format!("the log has {text:?}"), || self.log().contains(text));
     }
 
+    /// Where its admin endpoints are.
+    pub fn address(&self) -> String {
+        self.wait_for_log("serving /metrics");
+        self.log().split("address=").nth(1).unwrap().lines().next().unwrap().to_owned()
+    }
+
     /// The body of an admin endpoint.
     pub fn get(&self, path: &str) -> String {
-        self.wait_for_log("serving /metrics");
-        let log = self.log();
-        let mut stream = TcpStream::connect(log.split("address=").nth(1).unwrap().lines().next().unwrap()).unwrap();
-        write!(stream, "GET {path} HTTP/1.0\r\n\r\n").unwrap();
-        let mut response = String::new();
-        stream.read_to_string(&mut response).unwrap();
-        response.split_once("\r\n\r\n").unwrap().1.to_owned()
+        http_get(&self.address(), path).unwrap()
     }
 
     pub fn status(&self) -> Value {
@@ -130,4 +140,11 @@ impl Drop for Member {
             );
         }
     }
+}
+
+/// The body of an answer.
+pub fn http_get(address: &str, path: &str) -> Option<String> {
+    let (mut stream, mut response) = (TcpStream::connect(address).ok()?, String::new());
+    write!(stream, "GET {path} HTTP/1.0\r\n\r\n").and_then(|()| stream.read_to_string(&mut response)).ok()?;
+    Some(response.split_once("\r\n\r\n")?.1.to_owned())
 }

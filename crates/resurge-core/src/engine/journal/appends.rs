@@ -174,11 +174,13 @@ impl Partition {
             }
         };
         let entry = &self.ledger[slot.entry];
+        let source = entry.other_source.as_ref().unwrap_or(&self.source);
         let parked = Parked {
             replaces: Some(slot.position).filter(|&position| position != NOWHERE),
-            source: entry.former_source.as_ref().unwrap_or(&self.source).identity,
+            source: source.identity,
             offset: entry.record.offset,
             timestamp: entry.record.timestamp,
+            redrive: source.redrive.as_ref().map(|redrive| redrive.with(&*redrive.first_error)),
             failed: entry.trouble.as_ref().map(|trouble| (trouble.history, trouble.standing)),
             errors: entry.trouble.as_ref().and_then(|trouble| trouble.errors()),
         };

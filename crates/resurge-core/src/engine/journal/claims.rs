@@ -214,12 +214,13 @@ impl Engine {
         }
         match read {
             Read::Claim(_) => self.take_claim(ownership, record.offset, is_own),
-            Read::Void if self.shares.is_some() => {
+            Read::Request(_) | Read::Withdrawal(_) if self.shares.is_some() => {
                 partition.note_request(record, &mut self.memory);
                 partition.schedule(&mut self.runnable);
                 partition.resume_if_due(self.now, &self.memory, &mut self.actions);
             }
-            Read::Void => {}
+            Read::Request(request) => self.take_redrive(ownership, record, &request),
+            Read::Withdrawal(_) | Read::Void => {}
             Read::OutOfSequence(stamp) if journal.claim == Claim::Held(stamp.claim) => {
                 self.claim_again_later(ownership, "an entry is missing".to_owned());
             }

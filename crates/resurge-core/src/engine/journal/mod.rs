@@ -5,9 +5,11 @@
 
 mod appends;
 mod claims;
+mod haste;
 mod index;
 mod pages;
 mod parking;
+mod redrives;
 mod restore;
 mod sealing;
 mod sweep;
@@ -39,6 +41,11 @@ pub(super) struct Journal {
     /// Restored slots that the source position hasn't passed, by offset.
     pub dormant: VecDeque<u32>,
     notes: Notes,
+    /// How many parked records the restore has missed. That is a loss only if we are still the owner, since a later
+    /// one may have trimmed them.
+    pub missing: usize,
+    /// Redriven slots that are yet to join their lanes.
+    pub arrivals: Vec<u32>,
     outbox: Outbox,
     sweep: Sweep,
     generations: Generations,
@@ -72,6 +79,8 @@ impl Journal {
             tail: Tail::default(),
             dormant: VecDeque::new(),
             notes: Notes::default(),
+            missing: 0,
+            arrivals: Vec::new(),
             outbox: Outbox::default(),
             sweep: Sweep::default(),
             generations: Generations::default(),
@@ -125,6 +134,7 @@ impl Engine {
             let Some(partition) = self.partitions.slots.get_mut(slot).filter(|it| it.journal.has_work) else {
                 continue;
             };
+            partition.admit_redrives(&mut self.memory, self.now);
             (partition.journal.has_work, had_work) = (false, true);
             let is_sharing = !partition.journal.index.slots.is_empty();
             self.memory.sharers += usize::from(is_sharing);

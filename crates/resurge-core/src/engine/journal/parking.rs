@@ -14,9 +14,13 @@ impl Partition {
         self.journal.plan.is_some() && self.journal.error.is_none() && self.leaving.is_none()
     }
 
+    pub fn has_slot(&self, index: u32) -> bool {
+        matches!(self.ledger[index].link, Link::Slot(_))
+    }
+
     /// Moves the lane that this entry heads into the index, unless it is there. Its records are then parked.
     pub fn park_lane(&mut self, head: u32) {
-        if matches!(self.ledger[head].link, Link::Slot(_)) {
+        if self.has_slot(head) {
             return;
         }
         self.ledger[head].lane.map(|lane| self.lanes.remove(&lane));

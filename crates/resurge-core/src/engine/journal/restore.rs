@@ -12,8 +12,8 @@ use super::{Journal, parking};
 use crate::engine::entry::{Trouble, lane_of};
 use crate::engine::memory::{self, Memory};
 use crate::engine::partition::Partition;
-use crate::engine::{Engine, Notice, Ownership};
-use crate::journal::Read;
+use crate::engine::{Engine, Ownership};
+use crate::journal::{Parked, Read};
 use crate::record::Fetched;
 use crate::time::Time;
 
@@ -23,7 +23,7 @@ const NOTES_WITH_ERRORS_MAX: usize = 4096;
 #[derive(Default)]
 pub(super) struct Restore {
     by_position: HashTable<u32>,
-    /// Slots of records from a topic of this name that has since been deleted.
+    /// Slots that the source won't give: redriven ones, and those from a topic of this name that has been deleted.
     former: HashSet<u32, FixedState>,
     /// The offset that the source is read from.
     start: i64,
@@ -77,31 +77,40 @@ impl Journal {
 
 impl Engine {
     pub(super) fn restore_entry(&mut self, ownership: Ownership, record: &Fetched, read: Read<'_>) {
-        let partition = self.partitions.expect(ownership);
-        let parked = match read {
-            Read::Parked(_, parked) => parked,
-            Read::Done(_, positions) => {
-                return positions.iter().for_each(|position| partition.journal.cancel(position));
+        let journal = &mut self.partitions.expect(ownership).journal;
+        match read {
+            Read::Parked(_, parked) => {
+                parked.replaces.into_iter().for_each(|position| journal.cancel(position));
+                self.restore_parked(ownership, record, &parked);
             }
-            _ => return,
-        };
-        parked.replaces.into_iter().for_each(|position| partition.journal.cancel(position));
-        let is_finished = partition.was_finished(parked.offset);
-        let Journal { restore: Some(restore), index, notes, generations, .. } = &mut partition.journal else { return };
+            Read::Done(_, positions) => positions.iter().for_each(|position| journal.cancel(position)),
+            _ => {}
+        }
+    }
 
+    /// Gives a dormant slot to a record that only the journal has.
+    pub(super) fn add_slot(&mut self, ownership: Ownership, record: &Fetched, parked: &Parked<'_>) -> u32 {
+        let Partition { journal, id, .. } = self.partitions.expect(ownership);
         let lane = lane_of(&record.payload, self.plan.settings.ordering, &self.key_hasher);
         let mut slot = Slot::new(parked.offset, lane);
-        let latest = self.now + self.topics[partition.id.topic].longest_wait;
+        let latest = self.now + self.topics[id.topic].longest_wait;
         (slot.position, slot.due) =
             (record.offset, parking::due(parked.failed.map(|(_, standing)| standing)).min(latest));
         let attempts = parked.failed.map_or(0, |(history, _)| history.attempts);
         slot.describe(memory::cost(&record.payload) + parked.failed.map_or(0, |_| Trouble::COST_MIN), attempts);
-        let slot = index.insert(slot);
+        journal.generations.count(record.offset);
+        journal.index.insert(slot)
+    }
+
+    pub(super) fn restore_parked(&mut self, ownership: Ownership, record: &Fetched, parked: &Parked<'_>) {
+        let slot = self.add_slot(ownership, record, parked);
+        let partition = self.partitions.expect(ownership);
+        let is_finished = partition.was_finished(parked.offset);
+        let Journal { restore: Some(restore), index, notes, .. } = &mut partition.journal else { return };
         restore.parked_entries += 1;
         restore.by_position.insert_unique(hash(record.offset), slot, |&slot| hash(index[slot].position));
-        generations.count(record.offset);
 
-        if parked.source != partition.source.identity {
+        if parked.source != partition.source.identity || parked.redrive.is_some() {
             restore.former.insert(slot);
         } else if parked.offset >= restore.start && !is_finished {
             let errors = parked.errors.filter(|_| notes.len() < NOTES_WITH_ERRORS_MAX);
@@ -131,11 +140,7 @@ impl Engine {
         }
         // An earlier owner's claim may be the first record of a recreated topic too.
         let is_recreated = is_untrimmed && parked_entries < expected as usize;
-        if (is_beheaded || is_recreated) && missing > 0 {
-            self.counters.parked_lost += missing as u64;
-            let notice = Notice::ParkedLost(partition.source.clone(), missing);
-            self.notify(notice);
-        }
+        partition.journal.missing = if is_beheaded || is_recreated { missing } else { 0 };
     }
 }
 
@@ -149,7 +154,7 @@ impl Partition {
         }
     }
 
-    fn wake(&mut self, slot: u32, memory: &mut Memory, now: Time) {
+    pub(super) fn wake(&mut self, slot: u32, memory: &mut Memory, now: Time) {
         // The source no longer has this record, but the map may know of a later failure than the journal does.
         let failed = self.inherited_hole(self.journal.index[slot].offset).and_then(|hole| hole.failed);
         let due = &mut self.journal.index[slot].due;

@@ -9,7 +9,6 @@ use foldhash::fast::FixedState;
 use super::Journal;
 use super::claims::Claim;
 use super::index::{NONE, NOWHERE};
-use crate::engine::entry::Link;
 use crate::engine::partition::{Leaving, Partition};
 use crate::engine::{Engine, Ownership};
 use crate::time::Time;
@@ -69,7 +68,7 @@ impl Journal {
 impl Partition {
     /// Whether a record has a slot, or may get one before it ends.
     pub fn may_need_done(&self, index: u32) -> bool {
-        matches!(self.ledger[index].link, Link::Slot(_)) || !self.journal.dormant.is_empty()
+        self.has_slot(index) || !self.journal.dormant.is_empty()
     }
 
     pub fn has_entries_to_seal(&self) -> bool {

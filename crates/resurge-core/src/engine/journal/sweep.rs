@@ -7,12 +7,14 @@ use std::time::Duration;
 
 use super::Journal;
 use super::claims::REREAD_DELAY;
+use super::haste::RECALLED;
 use super::index::{NONE, Slot, Turn};
 use crate::engine::entry::{Entry, Phase, Trouble};
 use crate::engine::memory::Memory;
 use crate::engine::partition::Partition;
 use crate::engine::{Action, CallId, Engine, Ownership, Reading, Timer};
-use crate::journal;
+use crate::journal::{self, Request};
+use crate::progress::Standing;
 use crate::record::{Fetched, Source};
 use crate::time::Time;
 
@@ -38,6 +40,8 @@ pub(super) struct Sweep {
     next: Option<i64>,
     /// The slot that was last read beyond the room, with its offset.
     forced: Option<(u32, i64)>,
+    /// The slots that the next sweep is to take along. An item is stale if its slot has changed since.
+    pub summoned: Vec<u32>,
     pub resume_at: Option<Time>,
     pub error: Option<String>,
 }
@@ -100,6 +104,11 @@ impl Journal {
             }
             untried.extend((due == Time::default()).then_some(next));
         }
+        for slot in std::mem::take(&mut self.sweep.summoned) {
+            if self.index.slots.get(slot as usize).is_some_and(Slot::is_away) {
+                self.add_to_sweep(slot);
+            }
+        }
         // These lanes are likely to drain, and would otherwise take a sweep for each record.
         for mut follower in untried {
             while follower != NONE && self.index[follower].is_away() && self.want(follower, 7, memory) {
@@ -156,20 +165,28 @@ impl Engine {
             return;
         }
         let parked = match journal::Entry::decode(&record.payload, self.now) {
-            Ok(journal::Entry::Parked(_, parked)) if record.offset == position && parked.offset == offset => parked,
+            Ok(journal::Entry::Parked(_, parked) | journal::Entry::Request(Request { parked, .. }))
+                if record.offset == position && parked.offset == offset =>
+            {
+                parked
+            }
             _ => return self.abandon(ownership, "a parked record is gone from it"),
         };
+        let failed = parked
+            .failed
+            .map(|(history, standing)| (history, if due == RECALLED { Standing::Due(due) } else { standing }));
         sweep.wanted.pop_front();
         sweep.reserved -= index[slot].cost();
         index[slot].is_wanted = false;
 
         let fetched = Fetched { offset, timestamp: parked.timestamp, payload: record.payload.without_last_header() };
         let mut entry = Entry::new(fetched, lane, self.now);
-        entry.trouble = parked.failed.map(|failed| Trouble::restored(failed, parked.errors, due));
+        entry.trouble =
+            failed.map(|failed| Trouble::restored(failed, parked.errors, if due == RECALLED { self.now } else { due }));
         entry.trouble.iter_mut().for_each(|trouble| trouble.suspected_at = self.now);
         let Source { topic, partition: number, identity, .. } = &*partition.source;
-        entry.former_source =
-            (parked.source != *identity).then(|| Arc::new(Source::identified(parked.source, topic.clone(), *number)));
+        entry.other_source = (parked.source != *identity || parked.redrive.is_some())
+            .then(|| Arc::new(Source::identified(parked.source, topic.clone(), *number, parked.redrive)));
         let entry = partition.ledger.insert_detached(entry);
         partition.attach(slot, entry);
         partition.charge(entry, &mut self.memory);

@@ -13,7 +13,7 @@ use crate::engine::memory::Memory;
 use crate::engine::ownership::Topic;
 use crate::engine::partition::{Partition, Role};
 use crate::engine::{Engine, PartitionId};
-use crate::journal::{self, Entry, Request};
+use crate::journal::{Entry, Request};
 use crate::plan::Plan;
 use crate::progress::Standing;
 use crate::record::{Delivery, Fetched, Source};
@@ -42,7 +42,7 @@ impl Inbox {
     pub fn new(plan: &Plan, topic: usize, known: &Topic) -> Self {
         let topic = plan.topics[topic].name.clone();
         Self {
-            addressee: journal::addressee(&topic, &plan.settings.group),
+            addressee: known.addressee,
             topic,
             longest_wait: known.longest_wait,
             stand_ins: BTreeMap::new(),
@@ -55,14 +55,16 @@ impl Inbox {
     /// The record that a request is for.
     #[cold]
     pub fn delivery(&self, record: &Fetched, attempt: u32) -> Delivery {
-        let source = |identity, partition| Arc::new(Source::identified(identity, self.topic.clone(), partition));
+        let source = |identity, partition, redrive| {
+            Arc::new(Source::identified(identity, self.topic.clone(), partition, redrive))
+        };
         let Some(Request { partition, delivery_count, parked, .. }) = request(record, Time::MAX) else {
             // Someone else wrote a `parked` entry under our claim. It is handled as it is, rather than lost.
-            return Delivery { source: source(0, 0), record: record.clone(), attempt, delivery_count: 1 };
+            return Delivery { source: source(0, 0, None), record: record.clone(), attempt, delivery_count: 1 };
         };
         let (offset, timestamp, payload) = (parked.offset, parked.timestamp, record.payload.without_last_header());
         Delivery {
-            source: source(parked.source, partition),
+            source: source(parked.source, partition, parked.redrive),
             record: Fetched { offset, timestamp, payload },
             attempt,
             delivery_count,
@@ -163,7 +165,7 @@ impl Partition {
     }
 
     /// Once a stand-in is due, it is a request like any other.
-    pub(super) fn promote_stand_in(&mut self, index: u32, now: Time) {
+    pub fn promote_stand_in(&mut self, index: u32, now: Time) {
         let entry = &self.ledger[index];
         if let Role::Inbox(inbox) = &mut self.role
             && (entry.due() <= now || !matches!(entry.link, Link::Last))

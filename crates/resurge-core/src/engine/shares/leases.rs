@@ -251,7 +251,7 @@ impl Engine {
                 && ready.is_empty()
                 && (is_at_rest || (has_room && self.now >= lease.called_at + PATIENCE))
                 && !guard.is_probing();
-            if leaving.is_some() {
+            if leaving.is_some() || (guard.is_paused_by_order && lease.parks) {
                 lease.closes_at = lease.closes_at.min(if lease.parks { self.now } else { self.now + LEAVING_TIME });
             }
             if !lease.is_closed && (self.now >= lease.closes_at || (lease.parks && holds_up)) {

@@ -21,6 +21,7 @@ const ERROR_LIFE: Duration = Duration::from_secs(10);
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Obstacle {
     Starting,
+    Paused,
     /// Records wait for their calls already.
     Queue,
     Outage,
@@ -106,6 +107,7 @@ impl Engine {
         intake.needs_probes = guard.is_open() && !stock.has_lease && wants_probes;
         intake.obstacle = match () {
             () if is_failing => Some(Obstacle::FailingWrites),
+            () if guard.is_paused_by_order => Some(Obstacle::Paused),
             () if !has_begun => Some(Obstacle::Starting),
             () if guard.is_tripped => Some(Obstacle::OverLimit),
             () if plan.rate.is_some() && !stock.has_inbox => Some(Obstacle::NoRate),
@@ -168,6 +170,14 @@ impl Engine {
         }
     }
 
+    /// The error that keeps a share group from taking this topic's records, if one does.
+    pub(in crate::engine) fn intake_error(&self, topic: usize) -> Option<String> {
+        let shares = self.shares.as_ref()?;
+        let polling = shares.poll_error.as_ref().filter(|(_, until)| *until > self.now);
+        let writing = || Some(format!("no records are taken {}", shares.outbox.problem(topic)?));
+        polling.map(|(error, _)| format!("polling fails: {error}")).or_else(writing)
+    }
+
     pub(super) fn intake_problem(&self, shares: &Shares) -> Option<String> {
         if let Some((error, _)) = shares.poll_error.as_ref().filter(|(_, until)| *until > self.now) {
             return Some(format!("polling fails: {error}"));
@@ -188,6 +198,7 @@ impl Engine {
         };
         let reason = match obstacle {
             Obstacle::Starting => "until its retry topic has been read and written to".to_owned(),
+            Obstacle::Paused => "while an operator has paused it".to_owned(),
             Obstacle::Queue => "while others wait for their calls".to_owned(),
             Obstacle::Outage => "in an outage".to_owned(),
             Obstacle::OverLimit => "since `dead_letter.limit` is reached".to_owned(),

@@ -191,6 +191,7 @@ impl Engine {
             source: source.identity,
             offset: record.offset,
             timestamp: record.timestamp,
+            redrive: None,
             failed: standing.map(|standing| (history, standing)),
             errors: trouble.and_then(|trouble| trouble.errors()),
         };

@@ -1,0 +1,118 @@
+//! What a redrive sends, how far it may run ahead of the group, and when it gives up.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::{Account, Format, Letter};
+use crate::dead_letter::ERROR_BYTES_MAX;
+use crate::journal::{Entry, Parked, Request};
+use crate::record::Redrive;
+use crate::settings::Rate;
+use crate::time::Time;
+
+/// A redrive never has more than this many with a running group, so that the group's own failures can still be parked.
+const PENDING_MAX: u64 = 100_000;
+
+/// After a delay, a paced redrive catches up by no more than this.
+const CATCH_UP: Duration = Duration::from_millis(50);
+
+impl Letter<'_> {
+    /// Whether resurge wrote it for this group, with all that a redrive needs.
+    pub fn is_of(&self, group: &str) -> bool {
+        let Account { partition, offset, .. } = self.account;
+        self.format == Format::Resurge
+            && self.account.group.as_deref() == Some(group)
+            && self.identity().is_some()
+            && partition >= Some(0)
+            && offset.is_some_and(|offset| (0..i64::MAX).contains(&offset))
+    }
+
+    /// The entry that sends it back to its group, for which [`Letter::is_of`] holds.
+    pub fn request(&self, addressee: u64, run: u64, is_share: bool) -> Vec<u8> {
+        let account = &self.account;
+        let first_error = account.first_error.as_ref().unwrap_or(&account.error);
+        let first_error =
+            first_error[..first_error.floor_char_boundary(ERROR_BYTES_MAX)].replace(char::is_control, " ");
+        let partition = account.partition.unwrap_or(0);
+        let redrive = Redrive {
+            count: account.redrives.saturating_add(1),
+            run,
+            partition,
+            first_failure: account.first_failure.unwrap_or(self.time.max(0) as u64),
+            first_error: &*first_error,
+        };
+        let parked = Parked {
+            replaces: None,
+            source: self.identity().unwrap_or(0),
+            offset: account.offset.unwrap_or(0),
+            timestamp: account.timestamp.unwrap_or(-1),
+            redrive: Some(redrive),
+            failed: None,
+            errors: None,
+        };
+        let request =
+            Request { addressee, stand_in: None, withdraws: None, partition, delivery_count: is_share.into(), parked };
+        Entry::Request(request).encode(Time::EPOCH)
+    }
+}
+
+/// What has become of the records that a redrive has sent.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Outcomes {
+    /// Those that the handler has taken.
+    pub succeeded: u64,
+    /// Those that are dead letters again.
+    pub failed_again: u64,
+    /// Those that have failed again, and are held for an operator.
+    pub held: u64,
+    /// Those that are yet to end.
+    pub pending: u64,
+}
+
+impl Outcomes {
+    /// Of `sent` records, these many still wait, those that are held included, and these have a new dead letter.
+    pub fn new(sent: u64, (waiting, held): (u64, u64), failed_again: u64) -> Self {
+        Self { succeeded: sent.saturating_sub(waiting + failed_again), failed_again, held, pending: waiting - held }
+    }
+}
+
+/// Holds a redrive back.
+#[derive(Clone, Copy, Debug)]
+pub struct Pace {
+    /// So many may fail without stopping it: a fifth of all, and from 10 to 100.
+    tolerance: u64,
+    interval: Duration,
+    next_at: Time,
+}
+
+impl Pace {
+    /// For a redrive of `total` records.
+    pub fn new(total: u64, rate: Option<Rate>) -> Self {
+        let interval = rate.map_or(Duration::ZERO, |rate| rate.per / rate.calls);
+        Self { tolerance: (total / 5).clamp(10, 100), interval, next_at: Time::EPOCH }
+    }
+
+    /// How many records may have been sent to a running group. It starts small, and each success lets more go.
+    pub fn allowance(&self, outcomes: &Outcomes) -> u64 {
+        let Outcomes { succeeded, failed_again, held, .. } = *outcomes;
+        succeeded + failed_again + held + (2 * self.tolerance + 4 * succeeded).min(PENDING_MAX)
+    }
+
+    /// Whether most fail again, so that the redrive is to stop.
+    pub fn is_futile(&self, outcomes: &Outcomes) -> bool {
+        outcomes.failed_again + outcomes.held > self.tolerance.max(outcomes.succeeded)
+    }
+
+    /// Books a record if the rate lets it go now, and otherwise gives the wait.
+    #[inline]
+    pub fn take(&mut self, now: Time) -> Result<(), Duration> {
+        if now < self.next_at {
+            return Err(self.next_at.since(now));
+        }
+        let is_first = self.next_at == Time::EPOCH;
+        self.next_at = if is_first { now } else { self.next_at.max(now.minus(CATCH_UP)) } + self.interval;
+        Ok(())
+    }
+}
