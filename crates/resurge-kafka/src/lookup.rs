@@ -89,6 +89,19 @@ impl Lookup {
 
     /// The offset of this moment in each partition of any topic; `None` where there is no such record.
     pub fn offsets(&self, topic: &str, partitions: usize, moment: Moment) -> Result<Vec<Option<i64>>, Error> {
+        let start = Instant::now();
+        loop {
+            match self.ask_offsets(topic, partitions, moment) {
+                // A partition that was just created, or whose leader moves, has no answer for a moment.
+                Err(error) if error.kind != ErrorKind::Denied && start.elapsed() < TIMEOUT => {
+                    std::thread::sleep(Duration::from_millis(50));
+                }
+                answer => return answer,
+            }
+        }
+    }
+
+    fn ask_offsets(&self, topic: &str, partitions: usize, moment: Moment) -> Result<Vec<Option<i64>>, Error> {
         let (mut list, name) = (PartitionList::new(), CString::new(topic).expect("a topic name has no NUL"));
         let time = match moment {
             Moment::Start => sys::RD_KAFKA_OFFSET_BEGINNING.into(),

@@ -88,14 +88,14 @@ impl Engine {
 
     /// A fetch failed. It is repeated from the same offset, since the client would skip a corrupt batch.
     pub fn handle_fetch_failed(&mut self, id: PartitionId, error: String) {
-        let Some(partition) = self.partitions.find(id) else { return };
+        // After a corrupt batch the client may report more, from the wrong bytes.
+        let Some(partition) = self.partitions.find(id).filter(|partition| partition.pause.is_none()) else { return };
+        partition.pause(Pause::until(self.now + REFETCH_DELAY), &mut self.actions);
         if let Some(skipped) = self.orders.unreadable(partition) {
-            partition.pause(Pause::until(self.now), &mut self.actions);
             (partition.next_offset, partition.is_dirty, partition.fetch_error) = (Some(skipped.end), true, None);
             let notice = Notice::PassedOver(partition.source.clone(), skipped);
             return self.notify(notice);
         }
-        partition.pause(Pause::until(self.now + REFETCH_DELAY), &mut self.actions);
         if partition.fetch_error.replace(error.clone()).as_ref() != Some(&error) {
             let notice = Notice::FetchFailed(partition.source.clone(), error);
             self.notify(notice);

@@ -101,16 +101,7 @@ impl Cluster {
     }
 
     pub fn offsets(&self, name: &str, partitions: usize, moment: Moment) -> Result<Vec<Option<i64>>, Error> {
-        let ask = || self.lookup().offsets(name, partitions, moment);
-        // A partition that was just created, or whose leader moves, has no answer for a moment.
-        let retry = |answer: Result<_, kafka::Error>, _| match answer {
-            Err(error) if error.kind != ErrorKind::Denied => {
-                std::thread::sleep(Duration::from_millis(250));
-                ask()
-            }
-            answer => answer,
-        };
-        (0..3).fold(ask(), retry).map_err(|error| unreadable(name, &error))
+        self.lookup().offsets(name, partitions, moment).map_err(|error| unreadable(name, &error))
     }
 
     /// Leaves out the records before the first of each partition with a timestamp of `since` or later.

@@ -6,6 +6,7 @@ mod read;
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 
+use resurge::ConfigError;
 use resurge::operate::{CauseId, DeadLetters, Position, Selection, State};
 use resurge::time::Time;
 
@@ -19,7 +20,6 @@ pub enum Command {
     /// Print one dead letter a line
     List(Selecting),
     /// Print dead letters in full
-    #[command(mut_arg("positions", |argument| argument.required(true)))]
     Show(Selecting),
     /// Print dead letters as JSON Lines, byte for byte
     Export(Selecting),
@@ -101,6 +101,13 @@ pub fn run(file: &FileOption, command: Command) -> anyhow::Result<()> {
     match command {
         Command::Summary(selecting) => read::summary(&selecting.open(file, false)?),
         Command::List(selecting) => read::list(&selecting.open(file, true)?),
+        Command::Show(Selecting { positions, key: None, limit: None, .. }) if positions.is_empty() => {
+            Err(ConfigError::plain(
+                "`dlt show` needs a position, --key or --limit",
+                "`resurge dlt list` shows the positions",
+            )
+            .into())
+        }
         Command::Show(selecting) => read::show(&selecting.open(file, true)?),
         Command::Export(selecting) => read::export(&selecting.open(file, true)?).map(drop),
         Command::Redrive(arguments) => change::redrive(file, arguments),

@@ -143,6 +143,6 @@ pub fn show(selected @ Selected { letters, selection, json }: &Selected) -> anyh
     };
     let count = if *json { export(selected)? } else { letters.each(selection, print)? };
     out.flush()?;
-    ensure!(count > 0, "no dead letter is at {}; `resurge dlt list` shows their positions", selection.positions[0]);
+    ensure!(count > 0, "no dead letter matches; `resurge dlt list` shows their positions");
     Ok(())
 }

@@ -20,7 +20,8 @@ fn a_redrive_reaches_the_failed_group_alone_as_the_record_was() {
         topic.produce_exactly(&[payload(Some(b"\xff\x07"), Some(b"\xc2\x9b\xfe"), &headers), payload(None, None, &[])]);
         let (billing, email) = (Server::start(|call| ok_if(is_redriven(call), 422)), Server::start(|_| reply(200)));
         let (ops, _member) = (topic.operator(&billing, mode), topic.run(&billing, mode));
-        let _other = topic.operator(&email, "").start(&format!("run --group {}-email", topic.name));
+        let others = topic.operator(&email, "");
+        let _other = others.start(&format!("run --group {}-email", topic.name));
         ops.wait_for_letters(2);
         ["dlt list", "dlt export", "show 0@0", "dlt show 0@0 0@1"].into_iter().for_each(|line| drop(ops.run(line)));
 
@@ -194,7 +195,9 @@ fn the_brokers_own_dead_letters_are_read() {
         &format!("--alter --group {} --add-config errors.deadletterqueue.topic.name={dlq}", topic.name),
     );
     topic.produce(0..1);
-    let (ops, _member) = (topic.operator(&server, SHARE), topic.run(&server, SHARE));
+    // With a retry topic, a slow dead letter would be accepted under a stand-in, and not rejected.
+    let (ops, _member) =
+        (topic.operator(&server, SHARE), topic.run(&server, &format!("{SHARE}\nretry.layout = 'none'")));
     eventually("the broker has written it", || topic.ends(&dlq) == [1]);
     ops.assert_prints(
         &format!("dlt show 0@0 --dlt {dlq}"),

@@ -43,9 +43,13 @@ fn more_processes_than_partitions_share_the_records() {
 
 #[test]
 fn kafkas_own_share_consumer_drains_the_same_group() {
-    let (topic, server) = (Topic::new(1), Server::start(|_| reply(200).after(20)));
-    let member = topic.share(&server, "concurrency = 2");
-    member.wait_for_log("joining the group");
+    // The broker may favour either of two idle members for long, so ours is kept busy until Java's has had its part.
+    let (topic, gate) = (Topic::new(1), Gate::default());
+    let answer = reply(200).behind(&gate);
+    let server = Server::start(move |_| answer.clone());
+    let _member = topic.share(&server, "concurrency = 2");
+    topic.produce(0..25);
+    eventually("ours has records", || server.count() == 2);
     let printed = tempfile::NamedTempFile::new().unwrap();
     let mut java = testbed::java::kafka().unwrap();
     java.args(["-XX:TieredStopAtLevel=1", "org.apache.kafka.tools.consumer.ConsoleShareConsumer"]);
@@ -63,10 +67,11 @@ fn kafkas_own_share_consumer_drains_the_same_group() {
         let text = std::fs::read_to_string(&printed).unwrap();
         Vec::from_iter(text.lines().filter_map(|line| Some((0, line.strip_prefix("Offset:")?.trim().parse().ok()?))))
     };
-    eventually("both have had records", || {
+    eventually("Java's has had records", || {
         topic.produce(0..5);
-        by_java().len() > 20 && server.count() > 20
+        by_java().len() > 20
     });
+    gate.open();
     assert!(topic.assert_share_drained(|| [by_java(), server.handled()].concat()).is_empty());
     java.kill().and_then(|()| java.wait()).unwrap();
     assert_eq!((by_java().len() + server.count()) as i64, topic.ends(&topic.name)[0]);
