@@ -71,6 +71,11 @@ pub fn start_of(all: Option<&[u8]>, width: usize) -> String {
     if shown.chars().count() <= width { shown } else { shown.chars().take(width - 1).chain(['…']).collect() }
 }
 
+/// So many of a thing.
+pub fn count(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 /// A time in epoch milliseconds, as so long before now.
 pub fn ago(millis: i64) -> String {
     let elapsed = resurge::operate::now().since(Time::from_millis(millis.max(0) as u64));

@@ -66,7 +66,7 @@ enum Command {
     Try(commands::trial::Arguments),
     /// Look at dead letters, send them back, or write them off
     #[command(subcommand)]
-    Dlt(commands::dlt::Command),
+    Dlt(Box<commands::dlt::Command>),
     /// Print a shell's completions
     Completions {
         /// The shell
@@ -101,7 +101,7 @@ fn main() -> ExitCode {
         Command::RetryNow(arguments) => commands::orders::retry_now(&file, arguments),
         Command::Trace(arguments) => commands::trace::run(&file, arguments),
         Command::Try(arguments) => on_runtime(commands::trial::run(&file, arguments)),
-        Command::Dlt(command) => commands::dlt::run(&file, command),
+        Command::Dlt(command) => commands::dlt::run(&file, *command),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "resurge", &mut script);

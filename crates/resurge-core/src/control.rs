@@ -2,6 +2,7 @@
 //!
 //! `docs/formats.md` describes them.
 
+use std::cmp::Reverse;
 use std::fmt;
 use std::str::FromStr;
 
@@ -134,8 +135,8 @@ pub struct Target {
     pub position: Position,
     /// Its timestamp there.
     pub timestamp: i64,
-    /// How often it has been redriven.
-    pub redrives: u32,
+    /// The redrive that has sent it, if one has.
+    pub run: Option<u64>,
     /// In a share group, the partition and the position of its request.
     pub request: Option<(i32, i64)>,
 }
@@ -224,6 +225,11 @@ impl Order {
     pub fn decode(payload: &Payload) -> Option<Self> {
         decode(payload)
     }
+
+    /// When it runs out, in epoch milliseconds. Only a timed pause does.
+    pub fn end(&self) -> u64 {
+        if let Command::Pause { until: Some(until), .. } = self.command { until } else { u64::MAX }
+    }
 }
 
 impl fmt::Display for Order {
@@ -237,7 +243,7 @@ impl fmt::Display for Order {
 pub struct Pauses(Vec<Order>);
 
 impl Pauses {
-    /// Takes the next order. A pause replaces an earlier one of the same scope.
+    /// Takes the next order. Only a resume ends a pause early, so that one operator's short pause can't undo another's.
     pub fn apply(&mut self, order: &Order) {
         let (scope, is_pause) = match &order.command {
             Command::Pause { scope, .. } => (scope, true),
@@ -246,7 +252,7 @@ impl Pauses {
         };
         self.0.retain(|earlier| match &earlier.command {
             _ if !is_pause && *scope == Scope::default() => false,
-            Command::Pause { scope: own, .. } => own != scope,
+            Command::Pause { scope: own, .. } => own != scope || (is_pause && earlier.end() > order.end()),
             Command::Resume { scope: own, .. } => is_pause || own != scope,
             _ => false,
         });
@@ -255,16 +261,15 @@ impl Pauses {
         }
     }
 
-    /// The order that pauses this partition now, or with `None` this whole topic.
+    /// The order that pauses this partition now and for longest, or with `None` this whole topic.
     pub fn of(&self, topic: &str, partition: Option<i32>, now: Time) -> Option<&Order> {
         let resumes =
             |order: &&Order| matches!(&order.command, Command::Resume { scope, .. } if scope.covers(topic, partition));
-        self.0.iter().rev().take_while(|order| !resumes(order)).find(|order| match &order.command {
-            Command::Pause { scope, until } => {
-                scope.covers(topic, partition) && until.is_none_or(|it| now.millis() < it)
-            }
-            _ => false,
-        })
+        let pauses = |order: &&Order| {
+            matches!(&order.command, Command::Pause { scope, .. } if scope.covers(topic, partition))
+                && now.millis() < order.end()
+        };
+        self.0.iter().rev().take_while(|order| !resumes(order)).filter(pauses).min_by_key(|order| Reverse(order.end()))
     }
 }
 

@@ -235,6 +235,11 @@ impl Source {
         self.redrive.as_ref().map_or(0, |redrive| redrive.count)
     }
 
+    /// The redrive that has sent the record, if one has.
+    pub fn run(&self) -> Option<u64> {
+        self.redrive.as_ref().map(|redrive| redrive.run)
+    }
+
     /// A key that is the same on every delivery of this record to this group, and on no other record's.
     pub fn idempotency_key(&self, record: &Fetched) -> String {
         let mut key = String::with_capacity(self.key_prefix.len() + 32);

@@ -102,7 +102,7 @@ const CHANGES_1: [&str; 4] = [
 const ORDERS_1: [&str; 5] = [
     r#"{"version":1,"group":"g","command":"pause","scope":{"topics":["t"],"partitions":[3]},"until":9000,"by":"ops@host","at":1000,"reason":"deploy"}"#,
     r#"{"version":1,"group":"g","command":"resume","scope":{"topics":[],"partitions":[]},"ends_outage":true,"by":"ops@host","at":1,"reason":null}"#,
-    r#"{"version":1,"group":"g","command":"skip","target":{"position":{"topic":"t","partition":3,"offset":42},"timestamp":5,"redrives":0,"request":[1,8]},"is_saved":false,"by":"ops@host","at":1,"reason":null}"#,
+    r#"{"version":1,"group":"g","command":"skip","target":{"position":{"topic":"t","partition":3,"offset":42},"timestamp":5,"run":7,"request":[1,8]},"is_saved":false,"by":"ops@host","at":1,"reason":null}"#,
     r#"{"version":1,"group":"g","command":"skip-unreadable","position":{"topic":"t","partition":3,"offset":42},"end":50,"topic_id":9,"by":"ops@host","at":1,"reason":null}"#,
     r#"{"version":1,"group":"g","command":"retry-now","scope":{"topics":[],"partitions":[]},"target":null,"by":"ops@host","at":1,"reason":null}"#,
 ];
@@ -237,4 +237,13 @@ proptest! {
         prop_assert!(Cause::of("", &text).pattern.len() <= 160);
         prop_assert!(text.parse::<Position>().is_err() || text.contains('@'));
     }
+}
+
+#[test]
+fn a_stray_record_is_no_change_and_a_later_releases_is_one() {
+    let later = CHANGES_1[0].replace(r#""version":1"#, r#""version":2"#);
+    assert_eq!(
+        [&later, "oops", "[1]", r#"{"version":1}"#].map(|text| Change::is_one(&json(text))),
+        [true, false, false, false]
+    );
 }

@@ -23,13 +23,21 @@ pub fn run(file: &FileOption, arguments: Reporting) -> anyhow::Result<()> {
 
 pub fn describe(Tally { total, open, redriven, failed_again, discarded, .. }: Tally) -> String {
     format!(
-        "{total} dead letters: {open} open, {redriven} redriven, {failed_again} failed again, {discarded} discarded"
+        "{}: {open} open, {redriven} redriven, {failed_again} failed again, {discarded} discarded",
+        display::count(total, "dead letter")
     )
 }
 
 fn print(out: &mut impl Write, overview: &Overview) -> io::Result<()> {
     let Overview { group, state, lag, waiting, parked, held, .. } = overview;
-    let state = if *state == Condition::Outage { "in an outage".to_owned() } else { state.to_string() };
+    let is_share = lag.is_none();
+    let state = match state {
+        Condition::Outage => "in an outage".to_owned(),
+        Condition::Paused if !is_share && overview.partitions.iter().any(|it| it.state != Condition::Paused) => {
+            "partly paused".to_owned()
+        }
+        state => state.to_string(),
+    };
     writeln!(out, "{} is {state}{}.", text(group), if overview.stalled { ", so work is stalled" } else { "" })?;
     overview.cause.iter().try_for_each(|cause| writeln!(out, "  {}", text(cause)))?;
     let lag = lag.map(|lag| format!("lag {lag}, ")).unwrap_or_default();
@@ -39,8 +47,8 @@ fn print(out: &mut impl Write, overview: &Overview) -> io::Result<()> {
 
     let mut partitions = Vec::from_iter(&overview.partitions);
     partitions.sort_by_key(|partition| std::cmp::Reverse(partition.state));
-    let is_many = partitions.len() > PARTITIONS_LISTED;
-    let listed = partitions.iter().filter(|it| !is_many || it.state != Condition::Idle).take(PARTITIONS_LISTED);
+    let hides_idle = is_share || partitions.len() > PARTITIONS_LISTED;
+    let listed = partitions.iter().filter(|it| !hides_idle || it.state != Condition::Idle).take(PARTITIONS_LISTED);
     let rows = Vec::from_iter(listed.map(|it| {
         let [waiting, parked, held] = [it.waiting, it.parked, it.held].map(|count| count.to_string());
         let (lag, member) =
@@ -52,17 +60,18 @@ fn print(out: &mut impl Write, overview: &Overview) -> io::Result<()> {
         writeln!(out)?;
         display::table(out, ["PARTITION", "STATE", "LAG", "WAITING", "PARKED", "HELD", "MEMBER"], rows)?;
     }
-    if unlisted > 0 {
+    if unlisted > 0 && !is_share {
         writeln!(out, "and {unlisted} more partitions, which --json lists")?;
     }
 
     let delayed = partitions.iter().flat_map(|partition| &partition.delayed).take(RECORDS_LISTED);
     section(
         out,
-        "Records that hold up their keys",
+        if is_share { "Delayed records" } else { "Records that hold up their keys" },
         delayed.map(|Delayed { position, attempts, reason, error, .. }| {
             let error = error.as_ref().map(|error| format!("; {error}")).unwrap_or_default();
-            format!("{} ({attempts} attempts used): {reason}{error}", position.as_deref().unwrap_or("a record"))
+            let attempts = display::count((*attempts).into(), "attempt");
+            format!("{} ({attempts} used): {reason}{error}", position.as_deref().unwrap_or("a record"))
         }),
     )?;
     section(out, "Latest orders", overview.orders.iter().map(ToString::to_string))?;

@@ -46,7 +46,8 @@ async fn call_all(trial: &Trial, path: &Path, json: bool) -> anyhow::Result<()> 
             }))?;
             continue;
         }
-        let emits = (!outputs.is_empty()).then(|| format!("it would emit {} records", outputs.len()));
+        let emits =
+            (!outputs.is_empty()).then(|| format!("it would emit {}", display::count(outputs.len() as u64, "record")));
         let detail =
             Vec::from_iter([error, message.filter(|it| !it.is_empty()), emits].into_iter().flatten()).join(": ");
         writeln!(

@@ -19,8 +19,8 @@ use crate::verdict::{Failure, Reason};
 #[derive(Default)]
 pub(super) struct Orders {
     pauses: Pauses,
-    /// By position in the source.
-    skips: BTreeMap<(PartitionId, i64), Skip>,
+    /// By position in the source, which several records may share.
+    skips: BTreeMap<(PartitionId, i64), Vec<Skip>>,
     /// Each with the fingerprint of its topic's id.
     unreadable: Vec<(PartitionId, u32, Range<i64>)>,
 }
@@ -43,7 +43,7 @@ impl Orders {
         if self.skips.is_empty() {
             return None;
         }
-        self.skips.get(&partition.origin(index)).filter(|skip| partition.is_target(index, &skip.target))
+        self.skips.get(&partition.origin(index))?.iter().rfind(|skip| partition.is_target(index, &skip.target))
     }
 
     /// The offsets to pass over, if a partition's fetch has failed where an operator has skipped.
@@ -59,9 +59,9 @@ impl Orders {
 impl Partition {
     fn is_target(&self, index: u32, target: &Target) -> bool {
         let delivery = self.delivery(index, 0);
-        let Target { position: Position { partition, offset, .. }, timestamp, redrives, .. } = *target;
-        (delivery.source.partition, delivery.record.offset, delivery.record.timestamp, delivery.source.redrives())
-            == (partition, offset, timestamp, redrives)
+        let Target { position: Position { partition, offset, .. }, timestamp, run, .. } = *target;
+        (delivery.source.partition, delivery.record.offset, delivery.record.timestamp, delivery.source.run())
+            == (partition, offset, timestamp, run)
     }
 
     /// The offset that a target would have in this partition's index.
@@ -103,7 +103,7 @@ impl Engine {
         match &order.command {
             Command::Skip { target, is_saved } if let Some(id) = id_of(&target.position) => {
                 let skip = Skip { target: target.clone(), is_saved: *is_saved, audit: order.audit.clone() };
-                self.orders.skips.insert((id, target.position.offset), skip);
+                self.orders.skips.entry((id, target.position.offset)).or_default().push(skip);
                 self.partitions.iter_mut().for_each(|partition| partition.has_skips |= partition.id.topic == id.topic);
             }
             Command::SkipUnreadable { position, end, topic_id } if let Some(id) = id_of(position) => {
@@ -193,7 +193,8 @@ impl Engine {
     fn skip_resting(&mut self, ownership: Ownership) {
         let partition = self.partitions.expect(ownership);
         let skips = self.orders.skips.iter().filter(|((id, _), _)| id.topic == partition.id.topic);
-        let offsets = Vec::from_iter(skips.filter_map(|(_, skip)| partition.offset_of(&skip.target)));
+        let offsets =
+            Vec::from_iter(skips.flat_map(|(_, skips)| skips).filter_map(|skip| partition.offset_of(&skip.target)));
         partition.has_skips = !offsets.is_empty() && (partition.journal.summon(&offsets) || !partition.has_caught_up());
         for entry in partition.resting(|index, _| self.orders.skip_of(partition, index).is_some()) {
             let (id, partition) = (CallId { ownership, entry }, self.partitions.expect(ownership));

@@ -77,7 +77,8 @@ pub struct Status {
 }
 
 /// One topic's outage guard.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct GuardStatus {
     /// The topic.
@@ -95,7 +96,8 @@ pub struct GuardStatus {
 }
 
 /// One owned partition's state.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct PartitionStatus {
     /// The topic.
@@ -151,7 +153,8 @@ impl PartitionStatus {
 }
 
 /// A record that holds up its key.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Delayed {
     /// Its offset.

@@ -199,7 +199,7 @@ impl<'a> Letter<'a> {
             run: None,
         };
         // Each time that it is saved is a letter of its own.
-        let topic_id = Place::identify(&source.topic, topic_id ^ u128::from(source.redrives()));
+        let topic_id = Place::identify(&source.topic, topic_id ^ u128::from(source.run().unwrap_or(0)));
         let place = Place { topic: source.topic.clone(), topic_id, partition: source.partition, offset: record.offset };
         Self {
             place,

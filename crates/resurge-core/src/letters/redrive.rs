@@ -67,6 +67,8 @@ pub struct Outcomes {
     pub failed_again: u64,
     /// Those that have failed again, and are held for an operator.
     pub held: u64,
+    /// Those that an operator has saved to a file, and skipped.
+    pub saved: u64,
     /// Those that are yet to end.
     pub pending: u64,
 }
@@ -74,7 +76,21 @@ pub struct Outcomes {
 impl Outcomes {
     /// Of `sent` records, these many still wait, those that are held included, and these have a new dead letter.
     pub fn new(sent: u64, (waiting, held): (u64, u64), failed_again: u64) -> Self {
-        Self { succeeded: sent.saturating_sub(waiting + failed_again), failed_again, held, pending: waiting - held }
+        // A crash can give a record two dead letters, and one is stored before its record stops waiting.
+        let ended = sent.saturating_sub(waiting);
+        let failed_again = failed_again.min(ended);
+        Self { succeeded: ended - failed_again, failed_again, held, saved: 0, pending: waiting - held }
+    }
+
+    /// The same, where so many of those that left no dead letter were saved and skipped.
+    pub fn with_saved(self, saved: u64) -> Self {
+        let saved = saved.min(self.succeeded);
+        Self { succeeded: self.succeeded - saved, saved, ..self }
+    }
+
+    /// Whether more have failed again than succeeded.
+    pub fn are_mostly_failures(&self) -> bool {
+        self.failed_again + self.held > self.succeeded
     }
 }
 
@@ -102,7 +118,7 @@ impl Pace {
 
     /// Whether most fail again, so that the redrive is to stop.
     pub fn is_futile(&self, outcomes: &Outcomes) -> bool {
-        outcomes.failed_again + outcomes.held > self.tolerance.max(outcomes.succeeded)
+        outcomes.are_mostly_failures() && outcomes.failed_again + outcomes.held > self.tolerance
     }
 
     /// Books a record if the rate lets it go now, and otherwise gives the wait.

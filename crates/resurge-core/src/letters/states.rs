@@ -137,6 +137,12 @@ impl Change {
     pub fn decode(payload: &Payload) -> Option<Self> {
         control::decode(payload)
     }
+
+    /// Whether the record is a change of any release, and not a stray one of another program's.
+    pub fn is_one(payload: &Payload) -> bool {
+        let value = serde_json::from_slice::<serde_json::Value>(payload.value().unwrap_or_default());
+        value.is_ok_and(|value| ["version", "run", "sequence"].iter().all(|field| value[field].is_u64()))
+    }
 }
 
 /// The states of a topic's dead letters.

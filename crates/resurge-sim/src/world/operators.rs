@@ -30,7 +30,7 @@ impl<H: Handlers> World<H> {
             journals.find_map(|(other, log)| Some((other.partition, log.from(0).iter().rfind(is_its_request)?.offset)));
         let position =
             control::Position { topic: plan.topics[id.topic].name.to_string(), partition: id.partition, offset };
-        Some(Target { position, timestamp, redrives: 0, request })
+        Some(Target { position, timestamp, run: None, request })
     }
 
     /// Sends a record to the group's retry topic, as a redrive of the one at this position.

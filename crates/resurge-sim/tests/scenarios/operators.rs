@@ -57,11 +57,12 @@ fn hourly() -> Retry {
 }
 
 #[test]
-fn a_pause_holds_through_a_restart_until_a_resume_or_its_time() {
+fn a_pause_holds_through_a_restart_and_a_shorter_pause_until_a_resume_or_its_time() {
     for (mode, until) in MODES.into_iter().flat_map(|mode| [(mode, None), (mode, Some(100))]) {
         let mut run = Run::in_mode(mode, Retry::default());
         let until = until.map(|after| (run.world.now() + seconds(after)).millis());
         run.order(Command::Pause { scope: Scope::default(), until });
+        run.order(Command::Pause { scope: Scope::default(), until: Some((run.world.now() + seconds(1)).millis()) });
         run.produce(FIRST, "k", "ok");
         run.pass(30_000);
         run.restart();

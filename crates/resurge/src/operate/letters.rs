@@ -73,7 +73,14 @@ impl DeadLetters {
     pub fn open(config: &Config, topic: Option<&str>) -> Result<Self, Error> {
         let Some(topic) = topic else {
             let plan = Arc::new(config.plan()?);
-            return Self::of_plan(Arc::new(Cluster::connect(config, &plan.topics[0].name)?), plan);
+            let letters = Self::of_plan(Arc::new(Cluster::connect(config, &plan.topics[0].name)?), plan.clone())?;
+            if letters.shelves.is_empty() {
+                let name = &plan.topics[0].policy.ladder.dead_letter_topic;
+                tracing::warn!(
+                    "the dead-letter topic {name} does not exist; check the group's name, or name one with --dlt"
+                );
+            }
+            return Ok(letters);
         };
         let settings = &config.settings;
         if !is_topic_name(topic) {
@@ -169,7 +176,10 @@ impl DeadLetters {
 
     fn changes(&self, states: &Needed, mut each: impl FnMut(Change)) -> Result<(), Error> {
         let Some(log) = self.cluster.log(&states.name)? else { return Ok(()) };
-        let take = |_, record: &_| decode(&log.name, record).map(&mut each).map(ControlFlow::Continue);
+        let take = |_, record: &_| {
+            decode(&log.name, record)?.into_iter().for_each(&mut each);
+            Ok::<_, Error>(ControlFlow::Continue(()))
+        };
         self.cluster.read(&log.name, log.stretches().take(1), take).map(drop)
     }
 
@@ -267,7 +277,18 @@ impl DeadLetters {
 
     /// The letters that [`DeadLetters::discard`] would write off.
     pub fn plan_discard(&self, selection: &Selection) -> Result<Summary, Error> {
-        self.summary(&selection.or_states(&[State::Open, State::FailedAgain]))
+        let summary = self.summary(&selection.or_states(&[State::Open, State::FailedAgain]))?;
+        if summary.tally.total == 0 { self.check_names(selection).map(|()| summary) } else { Ok(summary) }
+    }
+
+    /// Refuses positions or causes that no letter has in any state, which are typing mistakes and not work that is done.
+    pub(super) fn check_names(&self, selection: &Selection) -> Result<(), Error> {
+        let mut named = Selection::default();
+        (named.positions, named.causes, named.limit) = (selection.positions.clone(), selection.causes.clone(), Some(1));
+        if (named.positions.is_empty() && named.causes.is_empty()) || self.summary(&named)?.tally.total > 0 {
+            return Ok(());
+        }
+        Err(Error::Refused("no dead letter has that position or cause; `resurge dlt list` shows both".to_owned()))
     }
 
     /// Writes off the selected letters, by default those that are open or have failed again, and returns how many.

@@ -54,13 +54,7 @@ pub struct Receipt {
 
 fn target(Shown { delivery: Delivery { source, record, .. }, request, .. }: &Shown) -> Target {
     let position = Position { topic: source.topic.to_string(), partition: source.partition, offset: record.offset };
-    Target { position, timestamp: record.timestamp, redrives: source.redrives(), request: *request }
-}
-
-fn propose(command: Command, mut effects: Vec<String>, evidence: &Evidence) -> Proposal {
-    let has_members = evidence.has_members(now());
-    effects.extend((!has_members).then(|| "No member runs, so this takes effect when one starts.".to_owned()));
-    Proposal { command, effects, save: None, has_members }
+    Target { position, timestamp: record.timestamp, run: source.run(), request: *request }
 }
 
 fn finished(position: &Position) -> Error {
@@ -70,6 +64,27 @@ fn finished(position: &Position) -> Error {
 }
 
 impl Group {
+    fn propose(&self, command: Command, mut effects: Vec<String>, evidence: &Evidence) -> Proposal {
+        let (has_members, group) = (evidence.has_members(now()), &self.plan.settings.group);
+        if evidence.commits.is_empty() && evidence.reports.is_empty() {
+            effects.push(format!("Kafka has no trace of the group {group:?}; check its name."));
+        }
+        effects.extend((!has_members).then(|| "No member runs, so this takes effect when one starts.".to_owned()));
+        Proposal { command, effects, save: None, has_members }
+    }
+
+    /// The pauses that hold any partition of `scope`.
+    pub(super) fn pauses_in(&self, scope: &Scope, evidence: &Evidence) -> Vec<Order> {
+        let (pauses, time, mut found) = (evidence.pauses(), now(), Vec::new());
+        for (topic, facts) in self.plan.topics.iter().zip(&self.sources) {
+            let own = (0..facts.partitions as i32).filter(|&it| scope.covers(&topic.name, Some(it)));
+            for order in own.filter_map(|it| pauses.of(&topic.name, Some(it), time)) {
+                found.extend((!found.contains(order)).then(|| order.clone()));
+            }
+        }
+        found
+    }
+
     /// Checks a scope, and gives what Kafka holds of the group.
     fn survey(&self, scope: &Scope) -> Result<Evidence, Error> {
         if !scope.partitions.is_empty() && self.plan.settings.is_share() {
@@ -107,23 +122,17 @@ impl Group {
         let effect = format!(
             "Running calls finish, and no other starts {end}, through restarts too. Members stay in the group."
         );
-        let until = lasts.map(|lasts| (now() + lasts).millis());
-        Ok(propose(Command::Pause { scope, until }, vec![effect], &evidence))
+        let (until, mut effects) = (lasts.map(|lasts| (now() + lasts).millis()), vec![effect]);
+        let longer = self.pauses_in(&scope, &evidence).into_iter().filter(|it| until.is_some_and(|end| it.end() > end));
+        effects.extend(longer.map(|order| format!("This one lasts longer, and stays: {order}.")));
+        Ok(self.propose(Command::Pause { scope, until }, effects, &evidence))
     }
 
     /// Proposes to end the pauses in `scope`, and to release `dead_letter.limit`. Where nothing is paused, it ends an
     /// outage instead.
     pub fn resume(&self, scope: Scope) -> Result<Proposal, Error> {
         let (evidence, time) = (self.survey(&scope)?, now());
-        let (pauses, mut effects) = (evidence.pauses(), Vec::new());
-        for (topic, facts) in self.plan.topics.iter().zip(&self.sources) {
-            let own = (0..facts.partitions as i32).filter(|&it| scope.covers(&topic.name, Some(it)));
-            for effect in
-                own.filter_map(|it| pauses.of(&topic.name, Some(it), time)).map(|order| format!("It ends: {order}."))
-            {
-                effects.extend((!effects.contains(&effect)).then_some(effect));
-            }
-        }
+        let mut effects = Vec::from_iter(self.pauses_in(&scope, &evidence).iter().map(|it| format!("It ends: {it}.")));
         let guards =
             || evidence.members(time).flat_map(|(_, it)| &it.guards).filter(|guard| scope.covers(&guard.topic, None));
         let ends_outage = effects.is_empty() && guards().any(|guard| guard.outage_ms.is_some());
@@ -137,7 +146,7 @@ impl Group {
                 .is_empty()
                 .then(|| "No operator has paused that, and no member reports a limit or an outage.".to_owned()),
         );
-        Ok(propose(Command::Resume { scope, ends_outage }, effects, &evidence))
+        Ok(self.propose(Command::Resume { scope, ends_outage }, effects, &evidence))
     }
 
     /// Proposes to end the wait of the record at `position`, or with `None` of all in `scope`. A held one gets a call.
@@ -151,7 +160,7 @@ impl Group {
         let Some(position) = position else {
             let effect =
                 "Every record that waits for a retry or is held is called now. A failure uses an attempt as usual.";
-            return Ok(propose(Command::RetryNow { scope, target: None }, vec![effect.to_owned()], &evidence));
+            return Ok(self.propose(Command::RetryNow { scope, target: None }, vec![effect.to_owned()], &evidence));
         };
         let shown = self.show(position)?;
         let target = target(&shown);
@@ -164,7 +173,7 @@ impl Group {
                 .to_owned(),
         };
         let scope = Scope { topics: vec![target.position.topic.clone()], partitions: Vec::new() };
-        Ok(propose(Command::RetryNow { scope, target: Some(target) }, vec![effect], &evidence))
+        Ok(self.propose(Command::RetryNow { scope, target: Some(target) }, vec![effect], &evidence))
     }
 
     /// Proposes to dead-letter the pending record at `position`, or to add it to the file `save` and drop it. Where a
@@ -188,7 +197,7 @@ impl Group {
                     format!("It can't be read: {error}. Its records are lost to this group, with no dead letter.");
                 let command =
                     Command::SkipUnreadable { position, end, topic_id: fingerprint(self.sources[id.topic].id) };
-                return Ok(propose(command, vec![effect], &evidence));
+                return Ok(self.propose(command, vec![effect], &evidence));
             }
         };
         let letters = &self.plan.topics[id.topic].policy.ladder.dead_letter_topic;
@@ -199,12 +208,18 @@ impl Group {
             ),
             None => format!("It is dead-lettered to {letters}, with the reason operator."),
         };
-        let now_is =
-            format!("It is {}{}.", shown.fate, shown.reason.as_ref().map(|it| format!(": {it}")).unwrap_or_default());
+        let now_is = match (shown.fate, &shown.reason) {
+            (Fate::Unknown, _) => {
+                "It may have ended already, and then this does nothing; a share group's broker doesn't say.".to_owned()
+            }
+            (fate, Some(reason)) if !reason.contains(&fate.to_string()) => format!("It is {fate}: {reason}."),
+            (_, Some(reason)) => format!("Now {reason}."),
+            (fate, None) => format!("It is {fate}."),
+        };
         let turn =
             "If its call runs, that ends first. If it is behind an earlier record of its key, this waits for its turn.";
         let command = Command::Skip { target: target(&shown), is_saved: save.is_some() };
-        let mut proposal = propose(command, vec![now_is, outcome, turn.to_owned()], &evidence);
+        let mut proposal = self.propose(command, vec![now_is, outcome, turn.to_owned()], &evidence);
         proposal.save = save.map(|path| {
             let (of, mut line) = ((&*self.plan.settings.group, self.sources[id.topic].id), Vec::new());
             Letter::saved(&shown.delivery, of, shown.failure.as_ref(), now().millis() as i64)

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use resurge_core::control::Command;
 use resurge_core::engine::PartitionId;
 use resurge_core::journal::{Contents, Waiting};
 use resurge_core::letters::{Letter, Outcomes, Place};
@@ -11,7 +12,7 @@ use resurge_core::record::Fetched;
 
 use super::cluster::{Cluster, Log, unreadable};
 use super::group::refused;
-use super::{Group, Position, Scan};
+use super::{Group, Scan};
 use crate::Error;
 
 pub(super) struct Tracker {
@@ -19,8 +20,8 @@ pub(super) struct Tracker {
     /// By source, with whether each of the run's records that waits is held.
     journals: Vec<(usize, Tail, BTreeMap<i32, Contents<bool>>)>,
     letters: Vec<Tail>,
-    /// A crash can give a record two dead letters.
-    failed_again: BTreeSet<Option<Position>>,
+    /// Its new dead letters. They aren't told apart by position, since one run may send several letters of one record.
+    failed_again: u64,
 }
 
 /// A topic that is read on from time to time. Nothing is fetched before the first.
@@ -72,7 +73,7 @@ impl Tracker {
         let ladders = group.plan.topics.iter().flat_map(|topic| topic.policy.ladders());
         let names = BTreeSet::from_iter(ladders.map(|ladder| &ladder.dead_letter_topic));
         let letters = names.into_iter().filter_map(from_end).collect::<Result<_, _>>()?;
-        Ok(Self { run, journals, letters, failed_again: BTreeSet::new() })
+        Ok(Self { run, journals, letters, failed_again: 0 })
     }
 
     /// What has become of the `sent` records, all of which are stored.
@@ -108,10 +109,19 @@ impl Tracker {
         for tail in &mut self.letters {
             tail.catch_up(&group.cluster, |_, record| {
                 let letter = Letter::read(Place::default(), record);
-                self.failed_again.extend((letter.account.run == Some(self.run)).then(|| letter.source()));
+                self.failed_again += u64::from(letter.account.run == Some(self.run));
                 Ok(())
             })?;
         }
-        Ok(Outcomes::new(sent, (waiting, held), self.failed_again.len() as u64))
+        Ok(Outcomes::new(sent, (waiting, held), self.failed_again))
+    }
+
+    /// How many of its records an operator has saved to a file and skipped, which leaves no dead letter.
+    pub fn saved(&self, group: &Group) -> Result<u64, Error> {
+        let saved = group.evidence()?.orders.into_iter().filter_map(|order| match order.command {
+            Command::Skip { target, is_saved: true } if target.run == Some(self.run) => Some(target.position),
+            _ => None,
+        });
+        Ok(BTreeSet::from_iter(saved).len() as u64)
     }
 }

@@ -207,7 +207,7 @@ impl Group {
         let (evidence, mut steps) = (Evidence { commits: self.commits()?, ..Evidence::default() }, Vec::new());
         let step = |found_in: &Arc<str>, Shown { delivery, fate, reason, failure, .. }: Shown| {
             let Delivery { source, record, attempt, .. } = delivery;
-            let attempts = (attempt > 1).then(|| format!("{} attempts", attempt - 1));
+            let attempts = (attempt > 1).then(|| format!("attempts: {}", attempt - 1));
             let redrives = source.redrive.as_ref().map(|it| format!("redrive {}", it.count));
             let detail = [redrives, attempts, reason, failure.map(|it| it.to_string())].into_iter().flatten();
             let position =

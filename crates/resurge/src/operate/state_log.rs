@@ -32,14 +32,15 @@ pub(super) struct StateLog {
     audit: Audit,
 }
 
-/// Passing over a change would make redriven letters look open.
-pub(super) fn decode(topic: &str, record: &Fetched) -> Result<Change, Error> {
-    Change::decode(&record.payload).ok_or_else(|| {
-        Error::Topic(format!(
+/// `None` for a stray record. Passing over a change that can't be read would make redriven letters look open.
+pub(super) fn decode(topic: &str, record: &Fetched) -> Result<Option<Change>, Error> {
+    match Change::decode(&record.payload) {
+        None if Change::is_one(&record.payload) => Err(Error::Topic(format!(
             "{topic}/0@{} is no change of state that this release reads; if a later release of resurge wrote it, use that",
             record.offset
-        ))
-    })
+        ))),
+        change => Ok(change),
+    }
 }
 
 impl StateLog {
@@ -49,14 +50,14 @@ impl StateLog {
         let sender = Sender::new(&cluster.kafka, Purpose::DeadLetters, 1 << 16)?;
         let mut log = Self { states: States::default(), topic, scan, sender, run, sequence: 0, audit: audit.clone() };
         while let Some((_, record)) = log.scan.next_to_end().map_err(|error| unreadable(&log.topic, &error))? {
-            log.states.apply(&decode(&log.topic, &record)?);
+            decode(&log.topic, &record)?.iter().for_each(|change| log.states.apply(change));
         }
         Ok(log)
     }
 
     fn next_within(&mut self, wait: Duration) -> Result<Option<Change>, Error> {
         let read = self.scan.next_within(wait).map_err(|error| unreadable(&self.topic, &error))?;
-        let change = read.map(|(_, record)| decode(&self.topic, &record)).transpose()?;
+        let change = read.map(|(_, record)| decode(&self.topic, &record)).transpose()?.flatten();
         change.iter().for_each(|change| self.states.apply(change));
         Ok(change)
     }

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{bail, ensure};
+use anyhow::bail;
 use resurge::operate::{Ending, Outcomes, Redrive, RedrivePlan, Redriven, Summary};
 use resurge::settings::Rate;
 use resurge::settings::units::parse_duration;
@@ -22,7 +22,7 @@ pub struct Redriving {
     /// The most to send in a time, such as 50/s
     #[arg(long, value_parser = rate)]
     rate: Option<Rate>,
-    /// Wait until all have ended, or for --wait=5m at most, and say how many succeeded
+    /// Wait until all have ended, and say how many succeeded. With --wait=5m it all ends after that long
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "365d", value_parser = parse_duration, value_name = "DURATION")]
     wait: Option<Duration>,
     /// Send to this topic, where every group reads them. Another tool's dead letters need it
@@ -57,7 +57,7 @@ pub struct Discarding {
 
 fn print_plan(verb: &str, selected: &Summary, effects: &[String]) -> io::Result<()> {
     let mut out = display::stdout();
-    writeln!(out, "Plan: {verb} {} dead letters.", selected.tally.total)?;
+    writeln!(out, "Plan: {verb} {}.", display::count(selected.tally.total, "dead letter"))?;
     effects.iter().try_for_each(|effect| writeln!(out, "  {}", display::text(effect)))?;
     print_causes(&mut out, selected).and_then(|()| out.flush())
 }
@@ -69,7 +69,7 @@ fn say(line: &str) -> io::Result<()> {
 
 pub fn redrive(file: &FileOption, arguments: Redriving) -> anyhow::Result<()> {
     let Redriving { rate, wait, to, from_file, max_redrives, force, acting, selecting } = arguments;
-    let Selected { mut letters, selection, json } = selecting.open(file, false)?;
+    let Selected { mut letters, selection, json, .. } = selecting.open(file, false)?;
     if let Some(path) = from_file {
         letters = letters.from_file(&path)?;
     }
@@ -83,7 +83,7 @@ pub fn redrive(file: &FileOption, arguments: Redriving) -> anyhow::Result<()> {
         effects.extend((selected.tally.total + capped == 0 && selection.states.is_empty()).then(|| other.to_owned()));
         effects.extend(
             (*capped > 0).then(|| {
-                format!("{capped} more have been redriven {max_redrives} times, and stay; see --max-redrives.")
+                format!("It leaves {capped} more, redriven {max_redrives} times already; see --max-redrives.")
             }),
         );
         print_plan("redrive", selected, &effects)?;
@@ -97,8 +97,10 @@ pub fn redrive(file: &FileOption, arguments: Redriving) -> anyhow::Result<()> {
         }
         None => say(UNCHANGED)?,
         Some(Redriven { sent, outcomes: None, .. }) => say(&format!("Sent {sent}."))?,
-        Some(Redriven { sent, outcomes: Some(Outcomes { succeeded, failed_again, held, pending, .. }), .. }) => {
-            let rest = [(held, "are held"), (pending, "are yet to end")]
+        Some(Redriven {
+            sent, outcomes: Some(Outcomes { succeeded, failed_again, held, saved, pending, .. }), ..
+        }) => {
+            let rest = [(held, "held"), (saved, "saved and skipped"), (pending, "yet to end")]
                 .map(|(count, words)| (count > 0).then(|| format!(", {count} {words}")));
             say(&format!(
                 "Sent {sent}: {succeeded} succeeded, {failed_again} failed again{}.",
@@ -106,12 +108,14 @@ pub fn redrive(file: &FileOption, arguments: Redriving) -> anyhow::Result<()> {
             ))?;
         }
     }
-    let Some(Redriven { ending, outcomes, .. }) = done else { return Ok(()) };
-    match ending {
-        Ending::Complete => {}
+    match done.map_or(Ending::Complete, |done| done.ending) {
+        Ending::Complete => Ok(()),
         Ending::MostFailAgain => {
+            bail!("most fail again; see `resurge dlt summary --state failed-again`, and mend that or add --force")
+        }
+        Ending::OutOfTime => {
             bail!(
-                "stopped, since most fail again; see `resurge dlt summary --state failed-again`, and mend that or add --force"
+                "--wait has run out; `resurge status` shows what those sent wait for, and running this again sends any others"
             )
         }
         Ending::Full => {
@@ -119,15 +123,10 @@ pub fn redrive(file: &FileOption, arguments: Redriving) -> anyhow::Result<()> {
         }
         _ => bail!("stopped, since another redrive has taken over; run this again to send what that leaves"),
     }
-    ensure!(
-        outcomes.is_none_or(|it| it.pending == 0),
-        "--wait has run out; `resurge status` shows what the rest wait for"
-    );
-    Ok(())
 }
 
 pub fn discard(file: &FileOption, Discarding { acting, selecting }: Discarding) -> anyhow::Result<()> {
-    let Selected { letters, selection, json } = selecting.open(file, false)?;
+    let Selected { letters, selection, json, .. } = selecting.open(file, false)?;
     let plan = letters.plan_discard(&selection)?;
     if !json {
         print_plan(

@@ -75,6 +75,8 @@ fn header(text: &str) -> Result<(String, String), &'static str> {
 struct Selected {
     letters: DeadLetters,
     selection: Selection,
+    /// The topic that `--dlt` has named.
+    dlt: Option<String>,
     json: bool,
 }
 
@@ -93,7 +95,7 @@ impl Selecting {
         (selection.key, selection.grep) = (self.key.map(OsString::into_encoded_bytes), self.grep);
         (selection.since, selection.until, selection.states, selection.limit) =
             (self.since, self.until, self.state, self.limit);
-        Ok(Selected { letters, selection, json: self.reporting.json })
+        Ok(Selected { letters, selection, dlt: self.dlt, json: self.reporting.json })
     }
 }
 

@@ -45,7 +45,7 @@ pub fn print_causes(out: &mut impl Write, Summary { causes, ungrouped, .. }: &Su
     if rest > 0 { writeln!(out, "and {rest} dead letters of rarer causes, which --json lists") } else { Ok(()) }
 }
 
-pub fn summary(Selected { letters, selection, json }: &Selected) -> anyhow::Result<()> {
+pub fn summary(Selected { letters, selection, dlt, json }: &Selected) -> anyhow::Result<()> {
     let summary = letters.summary(selection)?;
     if *json {
         return display::json(&summary);
@@ -53,10 +53,13 @@ pub fn summary(Selected { letters, selection, json }: &Selected) -> anyhow::Resu
     let mut out = display::stdout();
     writeln!(out, "{}{}", describe(summary.tally), if summary.causes.is_empty() { "" } else { "\n" })?;
     print_causes(&mut out, &summary)?;
-    if let Some(CauseSummary { id, example, .. }) =
-        summary.causes.first().filter(|it| it.tally.open + it.tally.failed_again > 0)
+    if let Some(CauseSummary { id, example, tally, .. }) =
+        summary.causes.iter().find(|it| it.tally.open + it.tally.failed_again > 0)
     {
-        writeln!(out, "\nNext:\n  resurge dlt show {example}\n  resurge dlt redrive --cause {id} --limit 10 --wait")?;
+        let state = if tally.open == 0 { " --state failed-again" } else { "" };
+        let (from, to) = dlt.as_ref().map_or((String::new(), "--wait"), |dlt| (format!(" --dlt {dlt}"), "--to TOPIC"));
+        writeln!(out, "\nNext:\n  resurge dlt show {example}{from}")?;
+        writeln!(out, "  resurge dlt redrive{from} --cause {id}{state} --limit 10 {to}")?;
     }
     Ok(out.flush()?)
 }
@@ -71,7 +74,7 @@ pub fn export(Selected { letters, selection, .. }: &Selected) -> anyhow::Result<
     Ok(out.flush().map(|()| id)?)
 }
 
-pub fn list(selected @ Selected { letters, selection, json }: &Selected) -> anyhow::Result<()> {
+pub fn list(selected @ Selected { letters, selection, json, .. }: &Selected) -> anyhow::Result<()> {
     if *json {
         return export(selected).map(drop);
     }
@@ -105,7 +108,7 @@ pub fn list(selected @ Selected { letters, selection, json }: &Selected) -> anyh
     Ok(out.flush()?)
 }
 
-pub fn show(selected @ Selected { letters, selection, json }: &Selected) -> anyhow::Result<()> {
+pub fn show(selected @ Selected { letters, selection, json, .. }: &Selected) -> anyhow::Result<()> {
     let mut out = display::stdout();
     let print = |letter @ Letter { place, account, .. }: &Letter<'_>| {
         let owned = |text: &Option<std::borrow::Cow<'_, str>>| text.as_deref().map(str::to_owned);

@@ -40,7 +40,8 @@ fn a_bad_deploy_is_found_paused_mended_redriven_and_reconciled() {
     ops.assert_prints("status", &["rollback", "resurge resume"]);
     assert_eq!(server.count(), 4000);
 
-    std::fs::write(ops.path("sample.jsonl"), ops.run(&format!("dlt export --cause {bug} --limit 3"))).unwrap();
+    std::fs::write(ops.path("sample.jsonl"), ops.run(&format!("dlt export --cause {bug} --state open --limit 3")))
+        .unwrap();
     ops.assert_prints("try sample.jsonl", &["3 invalid"]);
     fix.open();
     ops.assert_prints("try sample.jsonl", &["3 ok"]);

@@ -14,7 +14,7 @@ fn work_a_waiting_group(mode: &str) {
     eventually("three are parked", || ops.wait_for_state("waiting")["parked"] == 3);
     ops.assert_prints("status", &[&format!("{}/0@0", topic.name), "HTTP 500", "resurge retry-now"]);
     ops.assert_prints("show 0@1", &["parked", "the bank is slow", "key              b"]);
-    ops.assert_prints("trace --key c", &[&topic.retry, "1 attempts"]);
+    ops.assert_prints("trace --key c", &[&topic.retry, "attempts: 1"]);
     ops.assert_fails("show 0@9", "offsets 0 to 3");
 
     ops.run("retry-now 0@0 --execute");
@@ -37,8 +37,10 @@ fn work_a_waiting_group(mode: &str) {
     let _member = topic.run(&server, &settings);
     ops.wait_for_state("paused");
     assert_eq!(server.count(), 6);
-    ops.run("pause --for 1s --execute");
-    eventually("the pause has run out", || server.count() == 7);
+    ops.assert_prints("pause --for 1ms --execute", &["lasts longer, and stays"]);
+    assert_eq!((&ops.json("status")["state"], server.count()), (&"paused".into(), 6));
+    ops.run("resume --execute");
+    eventually("the pause has ended", || server.count() == 7);
 }
 
 #[test]

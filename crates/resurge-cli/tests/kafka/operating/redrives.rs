@@ -93,11 +93,12 @@ fn a_cap_ends_a_loop_and_the_first_error_and_the_position_survive_it() {
     let (ops, _member) = (topic.operator(&server, ""), topic.run(&server, ""));
     ops.wait_for_letters(1);
     for _ in 0..5 {
-        ops.assert_prints(
+        ops.assert_fails(
             "dlt redrive --state open,failed-again --wait --execute",
-            &["Sent 1: 0 succeeded, 1 failed again"],
+            "Sent 1: 0 succeeded, 1 failed again",
         );
     }
+    ops.assert_prints("dlt summary --state failed-again", &["1 dead letter:", "--state failed-again --limit 10"]);
     ops.assert_prints("dlt redrive --state failed-again --execute", &["redriven 5 times", "Sent 0"]);
     let letters = topic.dead_letters();
     let [first, .., last] = &letters[..] else { panic!() };
@@ -108,6 +109,48 @@ fn a_cap_ends_a_loop_and_the_first_error_and_the_position_survive_it() {
         ops.json("trace --key 0").as_array().unwrap().iter().map(|it| it["dead_letter"]["state"].to_string()),
     );
     assert_eq!(states.join(" ").replace('"', ""), "null redriven redriven redriven redriven redriven failed-again");
+    ops.assert_fails("dlt redrive --state redriven --wait --execute", "Sent 5: 0 succeeded, 5 failed again");
+}
+
+#[test]
+fn a_skip_of_a_redriven_record_spares_the_next_redrive_and_is_no_success() {
+    let topic = Topic::new(1);
+    topic.produce(0..1);
+    let server = Server::start(|call| reply(if is_redriven(call) { 500 } else { 422 }));
+    let settings = "[retry]\ninitial = '1h'\nmax = '1h'";
+    let (ops, _member) = (topic.operator(&server, settings), topic.run(&server, settings));
+    ops.wait_for_letters(1);
+    std::thread::scope(|scope| {
+        scope.spawn(|| ops.assert_prints("dlt redrive --wait --execute", &["0 succeeded", "1 saved and skipped"]));
+        eventually("it has failed", || server.count() == 2);
+        ops.run("skip 0@0 --save saved.jsonl --execute");
+    });
+    ops.assert_fails("dlt redrive --state redriven --wait=2s --execute", "1 yet to end");
+    eventually("it is called, and not skipped", || server.count() == 3);
+}
+
+#[test]
+fn a_wait_bounds_a_redrive_that_is_held_up_and_mistakes_are_named() {
+    let (topic, server) = (Topic::new(2), Server::start(|call| ok_if(is_redriven(call), 422)));
+    topic.produce(0..300);
+    let (ops, _member) = (topic.operator(&server, ""), topic.run(&server, ""));
+    ops.wait_for_letters(300);
+    ops.run("pause --partition 0 --execute");
+    ops.assert_prints("status", &["is partly paused"]);
+    ops.run("pause --partition 1 --execute");
+    ops.assert_prints("dlt redrive", &["under this pause wait"]);
+    ops.assert_fails("dlt redrive --wait=2s --execute", "--wait has run out");
+    let [_, open, redriven, ..] = ops.tally("");
+    assert!(open >= 180 && open + redriven == 300, "{open} {redriven}");
+
+    for line in ["dlt redrive 0@900", "dlt discard 7@0", "dlt redrive --cause 00000000"] {
+        ops.assert_fails(line, "no dead letter has that");
+    }
+    let states = format!("{}-states", topic.dlt);
+    for own in [&states, &format!("{}-control", topic.name)] {
+        ops.assert_fails(&format!("dlt redrive --to {own}"), "name the source topic");
+    }
+    ops.assert_prints(&format!("pause --group {}-typo", topic.name), &["no trace of the group"]);
 }
 
 #[test]
@@ -174,7 +217,7 @@ fn another_tools_dead_letters_need_no_group_and_go_to_a_topic() {
     ops.assert_prints(&format!("dlt summary {dlt}"), &["3 open", "IllegalStateException: order # is void", "x.Bad"]);
     ops.assert_prints(&format!("dlt show {}/0@2 {dlt}", source.name), &["spring-retry", "attempts         3"]);
     ops.assert_fails(&format!("dlt redrive {dlt} --execute"), "--to");
-    ops.assert_fails(&format!("dlt redrive {dlt} --to {}", letters.name), "dead-letter or retry topic");
+    ops.assert_fails(&format!("dlt redrive {dlt} --to {}", letters.name), "name the source topic");
     for sent in [2, 0] {
         assert_eq!(ops.json(&format!("dlt redrive {dlt} --grep void --to {} --execute", source.name))["sent"], sent);
     }
