@@ -59,3 +59,8 @@ fn a_late_write_between_two_outputs_of_a_record_hides_neither() {
 fn a_released_record_that_serves_as_a_probe_is_not_given_up() {
     assert!(run_all(SHARE + 284_254..SHARE + 284_255).is_ok());
 }
+
+#[test]
+fn a_record_that_intake_is_still_working_towards_is_no_bystander() {
+    assert!(run_all(EXACTLY_ONCE + 425_852..EXACTLY_ONCE + 425_853).is_ok());
+}

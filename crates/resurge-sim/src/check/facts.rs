@@ -68,6 +68,8 @@ pub(super) struct Partition {
     is_new: bool,
     has_had_calls: bool,
     pub last_activity: Time,
+    /// When a record last had its first call, and its offset.
+    pub latest_intake: Option<(Time, i64)>,
     /// The time of the latest status, if that showed it free to move, and nothing has disturbed it since.
     pub free_at: Option<Time>,
 }
@@ -424,8 +426,12 @@ impl<'a> Facts<'a> {
     fn start_call(&mut self, now: Time, member: MemberId, position: Position, attempt: u32) {
         let (is_disturbed, is_zombie) =
             (self.is_disturbed(position) || self.may_have_restarted(position), self.ousted.contains_key(&member));
+        let is_first = self.record(position).call.is_none();
         let partition = self.partition(position.partition);
         (partition.has_had_calls, partition.last_activity) = (true, now);
+        if is_first {
+            partition.latest_intake = Some((now, position.offset));
+        }
         let (disruptions, assignments) = (Some(partition.disruptions), partition.assignments);
         let record = self.record(position);
         if is_zombie {

@@ -254,7 +254,12 @@ pub(super) fn no_bystanders(facts: &Facts<'_>, now: Time, event: Option<&Event>)
                 status.partitions.iter().filter(|it| has_room && it.problem.is_none()).map(|it| facts.partition_of(it))
             {
                 let Some(free_at) = facts.partitions.get(&id).and_then(|partition| partition.free_at) else { continue };
-                for position in unended(facts, id) {
+                // With little memory records are fetched one by one, and two statuses may both fall between two pauses.
+                let intake = facts.partitions[&id].latest_intake.filter(|&(at, _)| at > free_at && at + QUIET > now);
+                let is_in_line = |position: &Position| {
+                    facts.records[position].call.is_none() && intake.is_some_and(|(_, offset)| offset < position.offset)
+                };
+                for position in unended(facts, id).filter(|position| !is_in_line(position)) {
                     let is_passed_over = runnable_since(facts, position)
                         .is_some_and(|since| since.max(free_at) + QUIET <= now && since <= free_at);
                     require!(!is_passed_over, position, "waits, though its key is free and so is its member");
