@@ -174,6 +174,12 @@ impl Evidence {
         self.members(now).next().is_some() || self.bounds.keys().any(|&id| self.is_in_silent_use(id, now))
     }
 
+    /// Whether a member runs, and no whole topic is paused.
+    pub fn takes_records(&self, plan: &Plan, now: Time) -> bool {
+        let pauses = self.pauses();
+        self.has_members(now) && plan.topics.iter().all(|topic| pauses.of(&topic.name, None, now).is_none())
+    }
+
     /// The pauses that the orders come to.
     pub fn pauses(&self) -> Pauses {
         let mut pauses = Pauses::default();

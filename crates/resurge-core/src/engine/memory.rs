@@ -68,11 +68,6 @@ impl Memory {
         self.share = self.record_limit / 2 / partitions.max(PARTITIONS_MIN);
     }
 
-    /// The most records that the budget lets us park.
-    pub fn slots_max(&self) -> usize {
-        self.budget / 2 / SLOT_COST
-    }
-
     /// Whether a partition whose parked records take `own` may hold `cost` more, within some eighths of its room.
     pub fn may_load(&self, own: usize, cost: usize, eighths: usize) -> bool {
         let limit = self.record_limit / 4 * 3;

@@ -7,6 +7,7 @@ use resurge_core::control::Command;
 use resurge_core::engine::PartitionId;
 use resurge_core::journal::{Contents, Waiting};
 use resurge_core::letters::{Letter, Outcomes, Place};
+use resurge_core::overview::Evidence;
 use resurge_core::progress::Standing;
 use resurge_core::record::Fetched;
 
@@ -118,7 +119,9 @@ impl Tracker {
 
     /// How many of its records an operator has saved to a file and skipped, which leaves no dead letter.
     pub fn saved(&self, group: &Group) -> Result<u64, Error> {
-        let saved = group.evidence()?.orders.into_iter().filter_map(|order| match order.command {
+        let mut evidence = Evidence::default();
+        group.read_control(&mut evidence)?;
+        let saved = evidence.orders.into_iter().filter_map(|order| match order.command {
             Command::Skip { target, is_saved: true } if target.run == Some(self.run) => Some(target.position),
             _ => None,
         });

@@ -252,7 +252,8 @@ impl Engine {
         let journals = || self.partitions.iter().map(|partition| &partition.journal);
         let parked =
             |journal: &Journal| journal.parked().saturating_sub(journal.dormant.len()) + journal.outbox.sent.len();
-        let room = self.plan.max_parked.min(self.memory.slots_max()).saturating_sub(journals().map(parked).sum());
+        let limit = self.plan.slots_max().min(self.plan.max_parked as u64) as usize;
+        let room = limit.saturating_sub(journals().map(parked).sum());
         let moving = journals().filter(|it| self.now < it.outbox.sent_at + STALL).map(|it| it.outbox.sent_cost).sum();
         let cost_max = self.memory.run_cost_max(moving);
         let partition = self.partitions.expect(ownership);

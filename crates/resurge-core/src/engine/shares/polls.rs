@@ -173,14 +173,18 @@ impl Engine {
     /// The error that keeps a share group from taking this topic's records, if one does.
     pub(in crate::engine) fn intake_error(&self, topic: usize) -> Option<String> {
         let shares = self.shares.as_ref()?;
-        let polling = shares.poll_error.as_ref().filter(|(_, until)| *until > self.now);
         let writing = || Some(format!("no records are taken {}", shares.outbox.problem(topic)?));
-        polling.map(|(error, _)| format!("polling fails: {error}")).or_else(writing)
+        self.poll_problem(shares).or_else(writing)
+    }
+
+    fn poll_problem(&self, shares: &Shares) -> Option<String> {
+        let (error, _) = shares.poll_error.as_ref().filter(|(_, until)| *until > self.now)?;
+        Some(format!("polling fails: {error}"))
     }
 
     pub(super) fn intake_problem(&self, shares: &Shares) -> Option<String> {
-        if let Some((error, _)) = shares.poll_error.as_ref().filter(|(_, until)| *until > self.now) {
-            return Some(format!("polling fails: {error}"));
+        if let Some(problem) = self.poll_problem(shares) {
+            return Some(problem);
         }
         if self.plan.settings.drain {
             return Some("it is draining, and takes no new records".to_owned());

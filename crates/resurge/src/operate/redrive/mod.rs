@@ -89,12 +89,6 @@ pub struct Redriven {
     pub outcomes: Option<Outcomes>,
 }
 
-fn takes_records(group: &Group) -> Result<bool, Error> {
-    let (evidence, time) = (group.evidence()?, now());
-    let pauses = evidence.pauses();
-    Ok(evidence.has_members(time) && group.plan.topics.iter().all(|topic| pauses.of(&topic.name, None, time).is_none()))
-}
-
 impl DeadLetters {
     /// Checks a redrive, and counts what it would send: by default the open letters, and also those that have failed
     /// again if they are named by position or come from a file.
@@ -140,8 +134,9 @@ impl DeadLetters {
                 "They go to the group {name} alone, with fresh attempts, after the newer records of their keys."
             )];
             let idle = "The group is paused or has no member, so they wait in its retry topic, and nothing stops them if they fail again.";
-            if takes_records(&group)? {
-                let pauses = group.pauses_in(&Scope::default(), &group.evidence()?);
+            let evidence = group.evidence()?;
+            if evidence.takes_records(&group.plan, now()) {
+                let pauses = group.pauses_in(&Scope::default(), &evidence);
                 effects.extend(
                     pauses.iter().map(|it| format!("Those under this pause wait, and can hold up the rest: {it}.")),
                 );

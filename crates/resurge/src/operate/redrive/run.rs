@@ -9,14 +9,14 @@ use resurge_core::record::Header;
 use resurge_core::topics::{self, Role};
 use resurge_kafka::Purpose;
 
-use super::{Ending, RedrivePlan, Redriven, source_of, takes_records};
+use super::{Ending, RedrivePlan, Redriven, source_of};
 use crate::Error;
 use crate::operate::cluster::unwritable;
 use crate::operate::letters::{MARKS_MAX, new_run};
 use crate::operate::outcomes::Tracker;
 use crate::operate::sender::WRITE_LIMIT;
 use crate::operate::state_log::StateLog;
-use crate::operate::{DeadLetters, Sender, now};
+use crate::operate::{DeadLetters, Group, Sender, now};
 use crate::runtime::startup::{self, BATCH_BYTES_MAX};
 
 /// A batch ends after this long, or at this size.
@@ -37,6 +37,10 @@ struct Target {
     topic: Arc<str>,
     addressee: u64,
     partitions: i32,
+}
+
+fn takes_records(group: &Group) -> Result<bool, Error> {
+    Ok(group.evidence()?.takes_records(&group.plan, now()))
 }
 
 pub(super) struct Run<'a> {
