@@ -23,7 +23,7 @@ fn run_with(job: &Job, members: usize) -> Result<Run> {
     let mut settings = resurge::Settings::default();
     (settings.brokers, settings.group) = (job.brokers.clone(), new_group());
     let config = resurge_kafka::Config::new(&settings)?;
-    let consumer = resurge_kafka::Consumer::new(&config, &[&job.topic], Arc::new(|| ()))?;
+    let consumer = resurge_kafka::Consumer::new(&config.consumer(), &[&job.topic], Arc::new(|| ()))?;
     consumer.lookup().alter_group(&settings.group, [("share.auto.offset.reset", "earliest")])?;
     let mut config = config.share_member(500);
     config.set("share.acknowledgement.mode", "implicit").set("log_level", "3");

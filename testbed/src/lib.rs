@@ -6,6 +6,7 @@ pub mod postgres;
 pub mod process;
 pub mod prometheus;
 pub mod shares;
+pub mod spring;
 
 use std::path::{Path, PathBuf};
 

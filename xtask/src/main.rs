@@ -36,8 +36,11 @@ enum Task {
         /// Run them in a share group
         #[arg(long, conflicts_with = "exactly_once")]
         share: bool,
+        /// Run them under Spring's layout
+        #[arg(long, conflicts_with_all = ["exactly_once", "share"])]
+        spring: bool,
         /// Print this one seed's whole trace instead
-        #[arg(long, conflicts_with_all = ["seeds", "first", "exactly_once", "share"])]
+        #[arg(long, conflicts_with_all = ["seeds", "first", "exactly_once", "share", "spring"])]
         seed: Option<u64>,
     },
     /// Run real processes on a three-node Kafka through kills, freezes and restarts, and check every promise
@@ -81,18 +84,20 @@ enum Kafka {
 /// Clear of 9092, and below the range that the system gives to clients.
 const TEST_PORT: u16 = 19092;
 
-/// The simulator's `seeded::EXACTLY_ONCE` and `seeded::SHARE`, which this would take long to build for.
+/// The simulator's `seeded::EXACTLY_ONCE`, `SHARE` and `SPRING`, which this would take long to build for.
 const EXACTLY_ONCE: u64 = 1_000_000_000_000;
 const SHARE: u64 = 2 * EXACTLY_ONCE;
+const SPRING: u64 = 3 * EXACTLY_ONCE;
 
 fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Kafka(task) => kafka(task),
         Task::Test { keep, arguments } => test(keep, &arguments),
         Task::Sim { seed: Some(seed), .. } => sim(&[seed]),
-        Task::Sim { first, seeds, exactly_once, share, .. } => {
-            sim(&[first + u64::from(exactly_once) * EXACTLY_ONCE + u64::from(share) * SHARE, seeds])
-        }
+        Task::Sim { first, seeds, exactly_once, share, spring, .. } => sim(&[
+            first + u64::from(exactly_once) * EXACTLY_ONCE + u64::from(share) * SHARE + u64::from(spring) * SPRING,
+            seeds,
+        ]),
         Task::Chaos { seconds, exactly_once: true, seed, .. } => chaos("chaos::transactions", seconds, seed),
         Task::Chaos { seconds, share: true, seed, .. } => chaos("chaos::a_share_group", seconds, seed),
         Task::Chaos { seconds, seed, .. } => chaos("chaos::every_promise", seconds, seed),
@@ -149,6 +154,7 @@ fn test(keep: bool, arguments: &[String]) -> Result<()> {
         output(Command::new(program).arg("--version"))?;
     }
     testbed::java::kafka()?;
+    testbed::spring::service("SpringService")?;
     testbed::postgres::programs()?;
     testbed::prometheus::programs()?;
     run(&mut cargo(&["test", "--workspace", "--no-run"]))?;

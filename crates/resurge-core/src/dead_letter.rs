@@ -29,9 +29,12 @@ const NAMES: [&str; 15] = [
     "resurge.redrive-run",
 ];
 
+/// It says that the Spring headers before it were added too, and aren't the record's own.
+pub(crate) const SPRING_MARK: &str = "resurge.spring";
+
 /// Whether resurge writes a header of this name. One that a source record has is replaced, so that none pile up.
 pub fn is_added(name: &[u8]) -> bool {
-    name.starts_with(b"resurge.") && NAMES.iter().any(|added| added.as_bytes() == name)
+    name.starts_with(b"resurge.") && NAMES.iter().chain([&SPRING_MARK]).any(|added| added.as_bytes() == name)
 }
 
 /// What a dead letter says about its record.
@@ -64,10 +67,10 @@ impl Account<'_> {
             redrive.map_or(self.first_error, |redrive| &redrive.first_error),
             first_failure.format(redrive.map_or(self.first_failure.millis(), |redrive| redrive.first_failure)),
             redrives.format(source.redrives()),
-            redrive.map_or("", |redrive| run.format(redrive.run)),
+            source.run().map_or("", |number| run.format(number)),
         ];
         let mut headers = Headers::with_capacity(384 + values.iter().map(|value| value.len()).sum::<usize>());
-        for (name, value) in NAMES.iter().zip(values).take(NAMES.len() - usize::from(redrive.is_none())) {
+        for (name, value) in NAMES.iter().zip(values).take(NAMES.len() - usize::from(source.run().is_none())) {
             headers.push(name.as_bytes(), Some(value.as_bytes()));
         }
         headers

@@ -17,6 +17,7 @@ pub mod record;
 pub mod secrets;
 pub mod settings;
 pub mod share;
+pub mod spring;
 pub mod time;
 pub mod topics;
 pub mod verdict;

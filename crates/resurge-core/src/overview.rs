@@ -212,7 +212,8 @@ impl Evidence {
     fn committed(&self, plan: &Plan, id: PartitionId, now: Time) -> PartitionOverview {
         let (topic, bounds) = (plan.owned_topic(id.topic).map_or("", |name| name), &self.bounds[&id]);
         let map = self.commits.get(&id).map(|(map, _)| map);
-        let begins_at = if plan.settings.start == Start::Latest { bounds.end } else { bounds.start };
+        let is_tier = plan.tier(id.topic).is_some();
+        let begins_at = if plan.settings.start == Start::Latest && !is_tier { bounds.end } else { bounds.start };
         let holes = map.map_or(&[][..], |map| &map.holes);
         let failed =
             || holes.iter().filter(|_| !plan.settings.is_share()).filter_map(|hole| Some((hole.offset, hole.failed?)));
@@ -232,9 +233,9 @@ impl Evidence {
             topic: topic.to_owned(),
             partition: id.partition,
             committed: map.map(ProgressMap::base),
-            lag: (!plan.settings.is_share()).then_some(unread.max(0) as u64 + holes.len() as u64),
+            lag: (!plan.settings.is_share() && !is_tier).then_some(unread.max(0) as u64 + holes.len() as u64),
             waiting: failed().count() - held,
-            parked,
+            parked: if is_tier { unread.max(0) as usize + holes.len() - failed().count() } else { parked },
             held,
             delayed: oldest.into_iter().chain(delayed).take(DELAYED_LISTED).collect(),
             ..PartitionOverview::default()
@@ -290,7 +291,7 @@ impl Overview {
         let (pauses, is_share, has_members) = (evidence.pauses(), plan.settings.is_share(), evidence.has_members(now));
         let mut overview = Self { group: plan.settings.group.clone(), dead_letters, ..Self::default() };
         for &id in evidence.bounds.keys() {
-            let (mut it, source) = (evidence.committed(plan, id, now), &plan.topics[id.topic].name);
+            let (mut it, source) = (evidence.committed(plan, id, now), &plan.topics[plan.source_of(id.topic)].name);
             match evidence.owner(&it.topic, id.partition, now) {
                 Some(owner) => it.take(source, owner),
                 None if evidence.is_in_silent_use(id, now) => {

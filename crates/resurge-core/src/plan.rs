@@ -1,16 +1,20 @@
 //! Settings that have been checked, with defaults and overrides applied.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::policy::{Ladder, Policy, ResolvedRule};
 use crate::record::is_topic_name;
 use crate::secrets::Secrets;
-use crate::settings::{self, GiveUp, Guarantee, Handler, Layout, Ordering, Problem, Rate, Retry, Rule, Settings};
+use crate::settings::{
+    self, GiveUp, Guarantee, Handler, Layout, LetterHeaders, Ordering, Problem, Rate, Retry, Rule, Settings,
+};
+use crate::spring::{self, Tier};
 use crate::time::Human;
 
 /// The progress map has room for waits up to this long, and for these counts.
-const WAIT_MAX: Duration = Duration::from_secs(180 * 86_400);
+pub(crate) const WAIT_MAX: Duration = Duration::from_secs(180 * 86_400);
 const ATTEMPTS_MAX: u32 = 1_000_000;
 const IMMEDIATE_MAX: u32 = 15;
 const CONCURRENCY_MAX: usize = 1_000_000;
@@ -33,6 +37,10 @@ pub struct Plan {
     pub settings: Settings,
     /// The source topics, in the order of `settings.topics`.
     pub topics: Vec<TopicPlan>,
+    /// Spring's retry topics that are read. Where topics go by index, these come after the sources.
+    pub tiers: Vec<Tier>,
+    /// The consumer groups: the one that owns the sources, and those of tiers.
+    pub groups: Vec<String>,
     /// The rate limits, which topics refer to by index.
     pub rates: Vec<Rate>,
     /// What must not show in any output.
@@ -93,8 +101,22 @@ pub struct TopicPlan {
     pub dead_letter_limit: Option<usize>,
     /// The most records in a call.
     pub batch: usize,
-    /// Where its long waits are parked; `None` under `layout = "none"`.
+    /// Where its long waits are parked; `None` under the other layouts.
     pub journal: Option<JournalPlan>,
+    /// Whether its layout is Spring's.
+    pub is_tiered: bool,
+    /// Which of [`Plan::tiers`] its retries go through.
+    pub tiers: Range<usize>,
+    /// Whether its dead letters get Spring's `kafka_dlt-*` headers.
+    pub has_recoverer_headers: bool,
+}
+
+impl TopicPlan {
+    /// Whether this is its source, its journal or one of its dead-letter topics.
+    pub(crate) fn uses(&self, name: &str) -> bool {
+        let letters = self.policy.ladders().map(|ladder| &ladder.dead_letter_topic);
+        letters.chain(self.journal.iter().map(|it| &it.topic)).chain([&self.name]).any(|used| **used == *name)
+    }
 }
 
 impl Plan {
@@ -107,10 +129,12 @@ impl Plan {
 
         let mut rates = Vec::from_iter(settings.handler.rate);
         let topics = settings.topics.iter().map(|name| plan_topic(&settings, name, &mut rates));
-        let topics = topics.collect::<Result<Vec<_>, _>>()?;
+        let mut topics = topics.collect::<Result<Vec<_>, _>>()?;
         topics.iter().try_for_each(|topic| check_journal_is_its_own(&settings, topic, &topics))?;
 
+        spring::check(&settings, &topics)?;
         crate::share::check(&settings, &topics)?;
+        let (tiers, groups) = spring::plan_tiers(&settings, &mut topics)?;
 
         // The broker waits max.poll.interval.ms for a hand-over, and the final commit needs part of that.
         let poll_interval = settings.kafka.get("max.poll.interval.ms").and_then(|value| value.expose().parse().ok());
@@ -121,9 +145,11 @@ impl Plan {
             max_parked: settings.retry.max_parked.unwrap_or(1_000_000),
             trim_interval: Duration::from_secs(10),
             transactions: plan_transactions(&settings)?,
-            control_topic: name_control_topic(&settings, &topics)?,
+            control_topic: name_control_topic(&settings, &topics, &tiers)?,
             settings,
             topics,
+            tiers,
+            groups,
             rates,
             hand_over_timeout,
         })
@@ -139,10 +165,43 @@ impl Plan {
         self.settings.memory / 2 / crate::engine::SLOT_COST as u64
     }
 
-    /// The topic whose partitions the consumer group owns for a source topic: that topic, or in a share group its
+    /// The index of a source topic or a tier.
+    pub fn index_of(&self, name: &str) -> Option<usize> {
+        self.topic_index(name)
+            .or_else(|| Some(self.topics.len() + self.tiers.iter().position(|tier| *tier.name == *name)?))
+    }
+
+    /// The indexes of the sources and the tiers.
+    pub fn read_topics(&self) -> Range<usize> {
+        0..self.topics.len() + self.tiers.len()
+    }
+
+    /// The tier of this index, unless it is a source's.
+    pub fn tier(&self, topic: usize) -> Option<&Tier> {
+        self.tiers.get(topic.checked_sub(self.topics.len())?)
+    }
+
+    /// The indexes of a source's tiers, the drained ones included.
+    pub fn tiers_of(&self, source: usize) -> impl Iterator<Item = usize> {
+        self.read_topics().filter(move |&topic| self.tier(topic).is_some_and(|tier| tier.source == source))
+    }
+
+    /// The index of the source whose records a topic has.
+    pub fn source_of(&self, topic: usize) -> usize {
+        self.tier(topic).map_or(topic, |tier| tier.source)
+    }
+
+    /// Which of [`Plan::groups`] reads a topic.
+    pub fn group_of(&self, topic: usize) -> usize {
+        self.tier(topic).map_or(0, |tier| tier.group)
+    }
+
+    /// The topic whose partitions a consumer group owns for a source or a tier: that topic, or in a share group its
     /// retry topic, if it has one.
     pub fn owned_topic(&self, topic: usize) -> Option<&Arc<str>> {
-        let TopicPlan { name, journal, .. } = &self.topics[topic];
+        let Some(TopicPlan { name, journal, .. }) = self.topics.get(topic) else {
+            return self.tier(topic).map(|tier| &tier.name);
+        };
         if self.settings.is_share() { journal.as_ref().map(|journal| &journal.topic) } else { Some(name) }
     }
 }
@@ -260,7 +319,8 @@ fn check_retry(table: &[&str], own: &Retry, base: &Retry) -> Result<(), Problem>
     {
         check_wait(table, key, wait)?;
     }
-    let max = own.max.or(base.max).unwrap_or(Ladder::MAX_DEFAULT);
+    let is_tiered = own.layout.or(base.layout) == Some(Layout::Spring);
+    let max = own.max.or(base.max).unwrap_or(if is_tiered { WAIT_MAX } else { Ladder::MAX_DEFAULT });
     let message = format!("the first delay is longer than `max`, which is {}", Human(max));
     require(own.initial.is_none_or(|initial| initial <= max), table, "initial", &message, "lower it, or raise `max`")
 }
@@ -269,11 +329,16 @@ fn plan_topic(settings: &Settings, name: &str, rates: &mut Vec<Rate>) -> Result<
     let own = settings.topic.get(name).cloned().unwrap_or_default();
     check_handler(&["topic", name, "handler"], &own.handler, settings.ordering)?;
     check_retry(&["topic", name, "retry"], &own.retry, &settings.retry)?;
-    let retry = own.retry.retry_or(&settings.retry);
+    let retry = Retry { layout: own.retry.layout.or(settings.retry.layout), ..own.retry.retry_or(&settings.retry) };
+    let is_tiered = retry.layout == Some(Layout::Spring);
+    let ladder = |retry: &Retry, topic| {
+        Ladder::new(&if is_tiered { spring::with_defaults(retry) } else { retry.clone() }, topic)
+    };
 
     let pattern = own.dead_letter.topic.as_deref().or(settings.dead_letter.topic.as_deref());
+    let pattern = pattern.unwrap_or(if is_tiered { "{topic}-dlt" } else { "{topic}-{group}-dlt" });
     let table = table_of(name, "dead_letter", own.dead_letter.topic.is_some());
-    let dead_letter_topic = name_topic(settings, name, pattern.unwrap_or("{topic}-{group}-dlt"), &table, "topic")?;
+    let dead_letter_topic = name_topic(settings, name, pattern, &table, "topic")?;
     let limit = own.dead_letter.limit.or(settings.dead_letter.limit);
 
     let mut rules = Vec::new();
@@ -286,7 +351,7 @@ fn plan_topic(settings: &Settings, name: &str, rates: &mut Vec<Rate>) -> Result<
                 Some(pattern) => name_topic(settings, name, pattern, &table, "dead_letter_topic")?,
                 None => dead_letter_topic.clone(),
             };
-            rules.push(ResolvedRule { written: rule.clone(), ladder: Ladder::new(&retry, topic) });
+            rules.push(ResolvedRule { written: rule.clone(), ladder: ladder(&retry, topic) });
         }
     }
     // The program's rules on error types come before those of any file.
@@ -305,22 +370,25 @@ fn plan_topic(settings: &Settings, name: &str, rates: &mut Vec<Rate>) -> Result<
         timeout: handler.timeout.unwrap_or(Duration::from_secs(30)),
         batch: handler.batch.unwrap_or(1) as usize,
         journal: plan_journal(settings, name, &own.retry)?,
+        is_tiered,
+        tiers: 0..0,
+        has_recoverer_headers: own.dead_letter.headers.or(settings.dead_letter.headers) == Some(LetterHeaders::Spring),
         dead_letter_limit: limit.map(|part| (part * LIMIT_WINDOW as f64).round() as usize),
         handler,
         rate,
-        policy: Policy { rules, ladder: Ladder::new(&retry, dead_letter_topic) },
+        policy: Policy { rules, ladder: ladder(&retry, dead_letter_topic) },
         dead_letter_retention: own.dead_letter.retention.or(settings.dead_letter.retention),
     })
 }
 
 /// Where a key of `table` is written: in the topic's own table if it is set there, and else in the common one.
-fn table_of<'a>(topic: &'a str, table: &'a str, is_own: bool) -> Vec<&'a str> {
+pub(crate) fn table_of<'a>(topic: &'a str, table: &'a str, is_own: bool) -> Vec<&'a str> {
     if is_own { vec!["topic", topic, table] } else { vec![table] }
 }
 
 fn plan_journal(settings: &Settings, source: &str, own: &Retry) -> Result<Option<JournalPlan>, Problem> {
     let common = &settings.retry;
-    if own.layout.or(common.layout) == Some(Layout::None) {
+    if own.layout.or(common.layout).is_some_and(|layout| layout != Layout::Journal) {
         return Ok(None);
     }
     let pattern = own.topic.as_deref().or(common.topic.as_deref()).unwrap_or("{topic}-{group}-retry");
@@ -340,19 +408,16 @@ fn check_journal_is_its_own(settings: &Settings, topic: &TopicPlan, all: &[Topic
     require(ladders.all(|ladder| ladder.dead_letter_topic != *name), &table, "topic", &message, "name another topic")
 }
 
-fn name_control_topic(settings: &Settings, topics: &[TopicPlan]) -> Result<Arc<str>, Problem> {
+fn name_control_topic(settings: &Settings, topics: &[TopicPlan], tiers: &[Tier]) -> Result<Arc<str>, Problem> {
     // A group may have any name. Two that come to share a topic do no harm, as each entry names its group.
     let legal = |letter: char| if letter.is_ascii_alphanumeric() || "._-".contains(letter) { letter } else { '_' };
     let group: String = settings.group.chars().take(200).map(legal).collect();
     let name = settings.admin.topic.as_deref().unwrap_or("{group}-control").replace("{group}", &group);
     let help = format!("{TOPIC_NAME_HELP}, and may use {{group}}");
     require(is_topic_name(&name), &["admin"], "topic", &format!("{name:?} is not a topic name"), &help)?;
-    let uses = |topic: &TopicPlan| {
-        let letters = topic.policy.ladders().map(|ladder| &ladder.dead_letter_topic);
-        letters.chain(topic.journal.iter().map(|it| &it.topic)).chain([&topic.name]).any(|used| **used == name)
-    };
+    let is_used = topics.iter().any(|topic| topic.uses(&name)) || tiers.iter().any(|tier| *tier.name == name);
     let message = format!("{name} would be the control topic, and has another use");
-    require(!topics.iter().any(uses), &["admin"], "topic", &message, "name another topic in admin.topic")?;
+    require(!is_used, &["admin"], "topic", &message, "name another topic in admin.topic")?;
     Ok(name.into())
 }
 
@@ -366,10 +431,14 @@ fn check_rule(table: &[&str], rule: &Rule, base: &Retry) -> Result<Retry, Proble
     require(known, table, "status", "not a final HTTP status", "write statuses from 200 to 999")?;
 
     let backoff = [table, &["backoff"]].concat();
-    let Retry { layout, topic, park_after, .. } = &rule.backoff;
-    for (key, is_set) in
-        [("layout", layout.is_some()), ("topic", topic.is_some()), ("park_after", park_after.is_some())]
-    {
+    let Retry { layout, topic, park_after, drain, spring, .. } = &rule.backoff;
+    for (key, is_set) in [
+        ("layout", layout.is_some()),
+        ("topic", topic.is_some()),
+        ("park_after", park_after.is_some()),
+        ("drain", !drain.is_empty()),
+        ("spring", *spring != settings::Spring::default()),
+    ] {
         require(!is_set, &backoff, key, "it applies to a whole topic", "set it under [retry]")?;
     }
     check_retry(&backoff, &rule.backoff, base)?;
@@ -382,7 +451,7 @@ fn check_rule(table: &[&str], rule: &Rule, base: &Retry) -> Result<Retry, Proble
     Ok(retry)
 }
 
-fn name_topic(
+pub(crate) fn name_topic(
     settings: &Settings,
     source: &str,
     pattern: &str,

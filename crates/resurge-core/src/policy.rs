@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::settings::{GiveUp, Retry, Rule};
+use crate::settings::{GiveUp, Layout, Retry, Rule};
 use crate::time::Time;
 use crate::verdict::{Failure, Reason, Verdict};
 
@@ -65,6 +65,8 @@ pub struct Ladder {
     pub give_up: GiveUp,
     /// Where dead letters go.
     pub dead_letter_topic: Arc<str>,
+    /// Whether delays are Spring's: by attempt, and cut to whole milliseconds at each step.
+    pub is_tiered: bool,
 }
 
 /// What a record's failures have used up.
@@ -204,7 +206,20 @@ impl Ladder {
             deadline: retry.deadline.unwrap_or(Duration::from_secs(86_400)),
             give_up: retry.give_up.unwrap_or(GiveUp::DeadLetter),
             dead_letter_topic,
+            is_tiered: retry.layout == Some(Layout::Spring),
         }
+    }
+
+    /// The delay after this many earlier ones, without jitter.
+    pub fn delay(&self, earlier: u32) -> Duration {
+        if !self.is_tiered {
+            let factor = self.multiplier.powi(earlier.min(History::BACKOFFS_MAX.into()) as i32).min(f64::MAX);
+            return Duration::from_secs_f64((self.initial.as_secs_f64() * factor).min(self.max.as_secs_f64()));
+        }
+        let max = self.max.as_millis() as u64;
+        let next = |&last: &u64| Some(((last as f64 * self.multiplier) as u64).min(max)).filter(|&next| next > last);
+        let delays = std::iter::successors(Some((self.initial.as_millis() as u64).min(max)), next);
+        Duration::from_millis(delays.take(earlier as usize + 1).last().unwrap_or(0))
     }
 
     /// Books a failure in `history` and picks the next step.
@@ -228,7 +243,7 @@ impl Ladder {
                     history.immediates += 1;
                     Step::Wait(Duration::ZERO)
                 } else {
-                    Step::Wait(self.back_off(after, history, draw))
+                    Step::Wait(self.back_off_attempt(after, history, draw))
                 }
             }
             Verdict::Unavailable | Verdict::Later => {
@@ -257,7 +272,7 @@ impl Ladder {
         match self.step(verdict, after, history, now, draw) {
             Step::GiveUp(Reason::Exhausted) => {
                 history.attempts -= 1;
-                Step::Wait(self.back_off(after, history, draw))
+                Step::Wait(self.back_off_attempt(after, history, draw))
             }
             step => step,
         }
@@ -270,11 +285,16 @@ impl Ladder {
         wait.max(FREE_WAIT_MIN)
     }
 
+    fn back_off_attempt(&self, after: Option<Duration>, history: &mut History, draw: f64) -> Duration {
+        if self.is_tiered {
+            history.backoffs = history.attempts.saturating_sub(1).try_into().unwrap_or(History::BACKOFFS_MAX);
+        }
+        self.back_off(after, history, draw)
+    }
+
     fn back_off(&self, after: Option<Duration>, history: &mut History, draw: f64) -> Duration {
-        let factor = self.multiplier.powi(history.backoffs.into()).min(f64::MAX);
-        let delay = (self.initial.as_secs_f64() * factor).min(self.max.as_secs_f64());
+        let jittered = self.delay(history.backoffs.into()).mul_f64(1.0 - self.jitter * draw);
         history.backoffs = history.backoffs.saturating_add(1);
-        let jittered = Duration::from_secs_f64(delay * (1.0 - self.jitter * draw));
         jittered.max(after.unwrap_or_default()).min(self.max)
     }
 }

@@ -191,7 +191,7 @@ pub struct Source {
 /// What a redriven record keeps of its past.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Redrive<Text> {
-    /// How often it has been redriven, this time included.
+    /// How often it has been redriven, this time included; 0 for one that has only come from a drained tier.
     pub count: u32,
     /// Tells the redrive that sent it from all others.
     pub run: u64,
@@ -237,7 +237,7 @@ impl Source {
 
     /// The redrive that has sent the record, if one has.
     pub fn run(&self) -> Option<u64> {
-        self.redrive.as_ref().map(|redrive| redrive.run)
+        self.redrive.as_ref().filter(|redrive| redrive.count > 0).map(|redrive| redrive.run)
     }
 
     /// A key that is the same on every delivery of this record to this group, and on no other record's.

@@ -12,9 +12,14 @@ use crate::policy::Ladder;
 use crate::progress::{Parked, ProgressMap};
 use crate::settings::GiveUp;
 use crate::share::RETRY_PARTITIONS_MIN;
+use crate::spring;
+use crate::time::Human;
 
 /// The broker's default for `max.message.bytes`.
 const MESSAGE_BYTES_DEFAULT: u64 = 1_048_588;
+
+/// A tier that resurge creates keeps a record for this long after it is due. Nothing trims a tier.
+const TIER_RETENTION: Duration = Duration::from_secs(7 * 86_400);
 
 /// What Kafka says of a topic.
 #[derive(Clone, Debug, Default)]
@@ -35,6 +40,11 @@ impl TopicFacts {
         self.config.get("max.message.bytes")?.parse().ok()
     }
 
+    /// Whether the brokers stamp its records.
+    pub fn is_append_time(&self) -> bool {
+        self.config.get("message.timestamp.type").is_some_and(|kind| kind == "LogAppendTime")
+    }
+
     /// After how long it deletes a record; `None` if it never does by time, or that isn't known.
     pub fn retention(&self) -> Option<Duration> {
         self.config.get("cleanup.policy").filter(|policy| policy.contains("delete"))?;
@@ -53,6 +63,8 @@ pub enum Role {
     Control,
     /// It has the states of a dead-letter topic's records.
     States,
+    /// It is one of Spring's retry topics.
+    Tier,
 }
 
 impl Role {
@@ -61,14 +73,14 @@ impl Role {
         match self {
             Self::Retry => &["Read", "Write", "Delete", "DescribeConfigs"],
             Self::DeadLetter => &["Write", "DescribeConfigs"],
-            Self::Control | Self::States => &["Read", "Write", "DescribeConfigs"],
+            Self::Control | Self::States | Self::Tier => &["Read", "Write", "DescribeConfigs"],
         }
     }
 }
 
 impl fmt::Display for Role {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(["retry", "dead-letter", "control", "states"][*self as usize])
+        f.pad(["retry", "dead-letter", "control", "states", "retry"][*self as usize])
     }
 }
 
@@ -86,6 +98,9 @@ pub struct Needed {
     /// Whether it must have a partition for each of its source's.
     pub mirrors_source: bool,
     source_message_bytes: u64,
+    header_bytes: u64,
+    /// For a tier, how long its records wait.
+    delay: Duration,
     retention: Option<Duration>,
 }
 
@@ -118,7 +133,15 @@ fn needed_under(plan: &Plan, sources: &[TopicFacts], writes_letters: impl Fn(&&L
     for (topic, facts) in plan.topics.iter().zip(sources) {
         let ladders = topic.policy.ladders().filter(&writes_letters);
         let letters = ladders.map(|ladder| (&ladder.dead_letter_topic, Role::DeadLetter, topic.dead_letter_retention));
-        for (name, role, retention) in letters.chain(topic.journal.iter().map(|it| (&it.topic, Role::Retry, None))) {
+        let tiers = &plan.tiers[topic.tiers.clone()];
+        let delay_of =
+            |name: &str| tiers.iter().find(|tier| *tier.name == *name).and_then(|tier| tier.delay).unwrap_or_default();
+        let retries = tiers.iter().map(|tier| (&tier.name, Role::Tier, Some(delay_of(&tier.name) + TIER_RETENTION)));
+        let springs =
+            (usize::from(topic.is_tiered) + usize::from(topic.has_recoverer_headers)) * spring::HEADER_BYTES_MAX;
+        for (name, role, retention) in
+            letters.chain(retries).chain(topic.journal.iter().map(|it| (&it.topic, Role::Retry, None)))
+        {
             let name = name.clone();
             let is_shared = role == Role::Retry && plan.settings.is_share();
             let empty = Needed {
@@ -128,11 +151,15 @@ fn needed_under(plan: &Plan, sources: &[TopicFacts], writes_letters: impl Fn(&&L
                 replicas: 1,
                 mirrors_source: role == Role::Retry && !is_shared,
                 source_message_bytes: 0,
+                header_bytes: 0,
+                delay: delay_of(&name),
                 retention,
             };
             // A topic that several sources share must suit them all.
             let need = needed.entry(name).or_insert(empty);
             need.partitions = need.partitions.max(facts.partitions);
+            need.header_bytes =
+                need.header_bytes.max((HEADER_BYTES_MAX + if role == Role::Retry { 0 } else { springs }) as u64);
             need.replicas = need.replicas.max(facts.replicas);
             need.source_message_bytes =
                 need.source_message_bytes.max(facts.message_bytes().unwrap_or(MESSAGE_BYTES_DEFAULT));
@@ -144,7 +171,7 @@ fn needed_under(plan: &Plan, sources: &[TopicFacts], writes_letters: impl Fn(&&L
 
 /// Says where a partition's parked records are, if its commit has them in a retry topic that `plan` doesn't read.
 pub fn stranded(plan: &Plan, id: PartitionId, map: &ProgressMap) -> Option<String> {
-    let TopicPlan { name, journal, .. } = &plan.topics[id.topic];
+    let TopicPlan { name, journal, .. } = plan.topics.get(id.topic)?;
     let Parked { count, topic } = map.parked.as_ref()?;
     journal.as_ref().is_none_or(|journal| journal.topic != *topic).then(|| {
         format!(
@@ -176,12 +203,23 @@ impl Needed {
     }
 
     fn own(name: Arc<str>, role: Role, partitions: usize, replicas: usize) -> Self {
-        Self { name, role, partitions, replicas, mirrors_source: false, source_message_bytes: 0, retention: None }
+        let (source_message_bytes, header_bytes, delay) = Default::default();
+        Self {
+            name,
+            role,
+            partitions,
+            replicas,
+            mirrors_source: false,
+            source_message_bytes,
+            header_bytes,
+            delay,
+            retention: None,
+        }
     }
 
     /// Twice the source's limit and the headers, since our compression may do worse than the producer's did.
     fn message_bytes(&self) -> u64 {
-        (2 * self.source_message_bytes + HEADER_BYTES_MAX as u64).min(i32::MAX as u64)
+        (2 * self.source_message_bytes + self.header_bytes).min(i32::MAX as u64)
     }
 
     /// The settings to create it with.
@@ -210,7 +248,8 @@ impl Needed {
         if matches!(role, Role::Control | Role::States) {
             return self.check_own(facts);
         }
-        let (key, erased) = [("retry", "parked records"), ("dead_letter", "dead letters")][*role as usize];
+        let (key, erased) =
+            if *role == Role::DeadLetter { ("dead_letter", "dead letters") } else { ("retry", "parked records") };
         if facts.config.get("cleanup.policy").is_some_and(|policy| policy.contains("compact")) {
             return Some(Flaw::Unsafe(format!(
                 "the {role} topic {name} is compacted, so {erased} with one key would erase each other; \
@@ -220,8 +259,14 @@ impl Needed {
         if let Some(flaw) = self.check_journal(facts).filter(|_| *role == Role::Retry) {
             return Some(flaw);
         }
-        let limit =
-            facts.message_bytes().filter(|&limit| limit < self.source_message_bytes + HEADER_BYTES_MAX as u64)?;
+        if let Some(retention) = facts.retention().filter(|&retention| *role == Role::Tier && retention <= self.delay) {
+            return Some(Flaw::Unsafe(format!(
+                "the retry topic {name} keeps records for {}, and they wait there for {}; raise its retention.ms",
+                Human(retention),
+                Human(self.delay)
+            )));
+        }
+        let limit = facts.message_bytes().filter(|&limit| limit < self.source_message_bytes + self.header_bytes)?;
         let text = |harm| {
             format!(
                 "the {role} topic {name} takes {limit} bytes, which leaves no room for headers on its source's largest \

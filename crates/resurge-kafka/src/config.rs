@@ -13,7 +13,7 @@ use crate::Error;
 /// What a producer writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
-    /// Dead letters.
+    /// Dead letters, and hops.
     DeadLetters,
     /// What handlers emit.
     Outputs,
@@ -56,6 +56,8 @@ const NOT_FOR_SHARE_MEMBERS: [&str; 19] = [
 
 /// What a scan keeps queued. Its fetches are a quarter of this, and many times that once they are decompressed.
 const SCAN_BYTES: u64 = 4 << 20;
+
+const TIER_QUEUE_BYTES_MIN: u64 = 64 * 1024;
 
 fn outside_any_group(mut config: ClientConfig) -> ClientConfig {
     // What is written waits to be read back, so the user's tuning for the source doesn't apply.
@@ -153,7 +155,16 @@ impl Config {
     /// The properties of the group member.
     pub fn consumer(&self) -> ClientConfig {
         // The queue and the fetch that tops it up were measured to take about a quarter of the budget.
-        let mut config = self.fetching(self.memory() / 16);
+        self.member(&self.settings.consumer_group(), self.memory() / 16)
+    }
+
+    /// The properties of the member of one of `count` groups that read only tiers.
+    pub fn tier_consumer(&self, group: &str, count: usize) -> ClientConfig {
+        self.member(group, (self.memory() / 32 / count as u64).max(TIER_QUEUE_BYTES_MIN))
+    }
+
+    fn member(&self, group: &str, queue_bytes: u64) -> ClientConfig {
+        let mut config = self.fetching(queue_bytes);
         let is_classic = config.get("group.protocol").is_none_or(|protocol| !protocol.eq_ignore_ascii_case("consumer"));
         if is_classic && config.get("partition.assignment.strategy").is_none() {
             config.set("partition.assignment.strategy", "cooperative-sticky");
@@ -163,7 +174,7 @@ impl Config {
         if is_classic && config.get("session.timeout.ms").is_none() {
             config.set("session.timeout.ms", poll_interval.map_or(45_000, |millis| millis.min(45_000)).to_string());
         }
-        config.set("group.id", self.settings.consumer_group());
+        config.set("group.id", group);
         config
     }
 

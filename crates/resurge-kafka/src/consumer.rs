@@ -9,12 +9,13 @@ use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::Duration;
 use std::{ptr, thread};
 
+use rdkafka::ClientConfig;
 use rdkafka::types::{RDKafkaRespErr as Code, RDKafkaType};
 use rdkafka_sys as sys;
 use resurge_core::engine::{Commit, CommitError, CommitErrorKind, PartitionId};
 
 use crate::native::{self, Client, Event, Membership, NO_ERROR, PartitionList, Queue, Wake, check, take_error};
-use crate::{Config, Error, ErrorKind, Fetcher, Lookup};
+use crate::{Error, ErrorKind, Fetcher, Lookup};
 
 const BEGINNING: i64 = sys::RD_KAFKA_OFFSET_BEGINNING as i64;
 
@@ -43,6 +44,10 @@ impl Shared {
             is_closing: AtomicBool::new(false),
             assignee: Mutex::default(),
         })
+    }
+
+    pub fn reads(&self, id: PartitionId) -> bool {
+        !self.topics[id.topic].is_empty()
     }
 
     pub fn id(&self, topic: &CStr, partition: i32) -> Option<PartitionId> {
@@ -181,9 +186,9 @@ impl Consumer {
     /// A client for `topics` that hasn't joined yet. An empty name only keeps a place among them.
     ///
     /// `wake` is called when records arrive.
-    pub fn new(config: &Config, topics: &[impl AsRef<str>], wake: Wake) -> Result<Self, Error> {
+    pub fn new(config: &ClientConfig, topics: &[impl AsRef<str>], wake: Wake) -> Result<Self, Error> {
         let events = sys::RD_KAFKA_EVENT_REBALANCE | sys::RD_KAFKA_EVENT_OFFSET_COMMIT;
-        let client = native::client(&config.consumer(), RDKafkaType::RD_KAFKA_CONSUMER, events)?;
+        let client = native::client(config, RDKafkaType::RD_KAFKA_CONSUMER, events)?;
         // SAFETY: the client is a live consumer, and the queue handle is ours.
         let events = unsafe {
             check(sys::rd_kafka_poll_set_consumer(client.native_ptr()))?;
@@ -268,13 +273,9 @@ impl Consumer {
         }
     }
 
-    /// Leaves the group, and waits for that up to `limit`. Every [`Rebalance`] must have been dropped.
-    pub fn close(mut self, limit: Duration) {
-        let closed = self.closed.take();
-        drop(self);
-        if let Some(closed) = closed {
-            closed.recv_timeout(limit).ok();
-        }
+    /// Leaves the group. The channel is closed once it has, for which every [`Rebalance`] must have been dropped.
+    pub fn close(mut self) -> Option<mpsc::Receiver<()>> {
+        self.closed.take()
     }
 }
 

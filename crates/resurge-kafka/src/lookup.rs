@@ -54,6 +54,11 @@ impl Lookup {
         Err(cause)
     }
 
+    /// The names of all the topics that we may see.
+    pub fn topics(&self) -> Result<Vec<String>, Error> {
+        Ok(self.0.client.fetch_metadata(None, TIMEOUT)?.topics().iter().map(|topic| topic.name().to_owned()).collect())
+    }
+
     /// A topic's id, partitions and replicas. Asking never creates it.
     pub fn describe(&self, topic: &str) -> Result<TopicFacts, Error> {
         self.with_description(topic, false, read_description)

@@ -36,9 +36,9 @@ impl Producer {
         self.unconfirmed == 0 && self.client.fatal_error().is_some()
     }
 
-    /// What takes its transactions' steps for this member, each within about `timeout`.
-    pub fn transactor(&self, member: Lookup, timeout: Duration) -> Transactor {
-        Transactor { client: self.client.clone(), member, timeout }
+    /// What takes its transactions' steps for these members of groups, each within about `timeout`.
+    pub fn transactor(&self, members: Arc<[Lookup]>, timeout: Duration) -> Transactor {
+        Transactor { client: self.client.clone(), members, timeout }
     }
 
     /// Has a topic that it hasn't written to compressed as `purpose` needs.

@@ -12,7 +12,7 @@ use resurge_core::engine::{
 };
 
 use crate::Lookup;
-use crate::consumer::commit_error;
+use crate::consumer::{Shared, commit_error};
 use crate::native::{Client, NO_ERROR, millis, string};
 
 /// After a write has failed, librdkafka retries those behind it until they time out, unless it is asked again.
@@ -20,11 +20,11 @@ const SLICE: Duration = Duration::from_millis(50);
 
 type Stepped = Result<(), TransactionError>;
 
-/// Takes the steps of one producer's transactions, for one member of a group.
+/// Takes the steps of one producer's transactions, for a process that is a member of one group or several.
 #[derive(Clone)]
 pub struct Transactor {
     pub(crate) client: Arc<Client>,
-    pub(crate) member: Lookup,
+    pub(crate) members: Arc<[Lookup]>,
     pub(crate) timeout: Duration,
 }
 
@@ -50,8 +50,7 @@ impl Transactor {
     }
 
     fn add_offsets(&self, commits: &[(PartitionId, Commit)]) -> Stepped {
-        let (client, timeout, member) = (self.client.native_ptr(), millis(self.timeout), &self.member.0);
-        let error = |kind, text: &str| TransactionError { kind, text: text.to_owned(), may_have_committed: false };
+        let client = self.client.native_ptr();
         // Writes end first, so that whatever the commit then meets is its own.
         let deadline = Instant::now() + 2 * self.timeout;
         // SAFETY: the client is live.
@@ -61,6 +60,14 @@ impl Transactor {
                 return Err(error(Kind::Network, "its writes are still unconfirmed"));
             }
         }
+        self.members.iter().try_for_each(|Lookup(member)| {
+            let own = Vec::from_iter(commits.iter().filter(|(id, _)| member.reads(*id)).cloned());
+            if own.is_empty() { Ok(()) } else { self.add_offsets_of(member, &own) }
+        })
+    }
+
+    fn add_offsets_of(&self, member: &Shared, commits: &[(PartitionId, Commit)]) -> Stepped {
+        let timeout = millis(self.timeout);
         let membership = member.membership().ok_or_else(|| error(Kind::Evicted, "this member is out of the group"))?;
         let (offsets, producer, (sender, answer)) = (member.offsets(commits), self.client.clone(), mpsc::channel());
         // librdkafka never returns from this if its search for the group's coordinator fails, whatever the timeout.
@@ -129,6 +136,10 @@ impl Transactor {
             }
         }
     }
+}
+
+fn error(kind: Kind, text: &str) -> TransactionError {
+    TransactionError { kind, text: text.to_owned(), may_have_committed: false }
 }
 
 /// # Safety

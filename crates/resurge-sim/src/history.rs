@@ -89,6 +89,8 @@ pub enum Event {
     Emitted(Position, usize),
     /// The broker stored a record's dead letter, which is this without the added headers.
     DeadLettered(Position, Reason, Payload),
+    /// A record's hop became readable at this position of a tier. Without the added headers it is this.
+    Forwarded(Position, Position, Payload),
     /// The broker refused one of a record's outputs, as it always will.
     Rejected(Position),
     /// A transaction has committed this one of a record's outputs, or with `None` its dead letter.
@@ -223,6 +225,7 @@ impl fmt::Display for Event {
             Self::DeadLettered(position, reason, _) => {
                 write!(f, "the broker stores {position}'s dead letter: {reason}")
             }
+            Self::Forwarded(position, hop, _) => write!(f, "{position} is forwarded to {hop}"),
             Self::Rejected(position) => write!(f, "the broker refuses an output of {position}"),
             Self::Published(position, Some(index)) => write!(f, "a transaction commits output {index} of {position}"),
             Self::Published(position, None) => write!(f, "a transaction commits {position}'s dead letter"),
@@ -271,6 +274,7 @@ impl Event {
             | Self::CallStarted(_, position, _)
             | Self::CallEnded(_, position, _)
             | Self::Emitted(position, _)
+            | Self::Forwarded(position, ..)
             | Self::Rejected(position)
             | Self::Published(position, _)
             | Self::DeadLettered(position, ..)

@@ -1,6 +1,6 @@
 //! Seeded runs. `cargo xtask sim --seeds N` runs more.
 
-use resurge_sim::seeded::{EXACTLY_ONCE, SHARE, replay, run_all};
+use resurge_sim::seeded::{EXACTLY_ONCE, SHARE, SPRING, replay, run_all};
 
 #[test]
 fn every_promise_holds_for_twenty_thousand_seeds() {
@@ -25,6 +25,13 @@ fn every_promise_holds_for_ten_thousand_seeds_in_a_share_group() {
     let totals = run_all(SHARE..SHARE + 10_000).unwrap_or_else(|failed| panic!("{failed}"));
     let common = [totals.redelivered, totals.withdrawals, totals.dead_letters, totals.entries, totals.trims];
     assert!(common.iter().all(|&count| count > 5000) && totals.outages > 100 && totals.killers > 50, "{totals:?}");
+}
+
+#[test]
+fn every_promise_holds_for_ten_thousand_seeds_under_springs_layout() {
+    let totals = run_all(SPRING..SPRING + 10_000).unwrap_or_else(|failed| panic!("{failed}"));
+    let common = [totals.hops, totals.published, totals.dead_letters, totals.take_overs, totals.disruptions];
+    assert!(common.iter().all(|&count| count > 5000) && totals.outages > 50 && totals.killers > 20, "{totals:?}");
 }
 
 #[test]

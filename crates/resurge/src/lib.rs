@@ -36,7 +36,7 @@ pub use resurge_core::record::{Delivery, Header};
 pub use resurge_core::secrets::{Secret, Secrets};
 pub use resurge_core::settings::{self, GiveUp, GroupType, Guarantee, Layout, Ordering, Retry, Rule, Settings, Start};
 pub use resurge_core::verdict::{Failure, Output, Reason, Verdict};
-pub use resurge_core::{plan, policy, share, time, topics, wire};
+pub use resurge_core::{plan, policy, share, spring, time, topics, wire};
 pub use resurge_kafka::EmbeddedBroker;
 pub use runtime::Outage;
 

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
-use resurge::plan::{LIMIT_WINDOW, OUTAGE_KEYS, TopicPlan};
+use resurge::plan::{LIMIT_WINDOW, OUTAGE_KEYS, Plan};
 use resurge::policy::{History, INVALID_ERRORS, Ladder, ResolvedRule, Step};
 use resurge::share::ShareFacts;
 use resurge::time::{Human, Time};
@@ -38,13 +38,23 @@ struct Topic {
     topic: String,
     timeout_ms: u64,
     batch: usize,
-    /// `None` under `layout = "none"`.
+    /// The journal; `None` under the other layouts.
     retry_topic: Option<String>,
+    /// Spring's retry topics.
+    tiers: Vec<Tier>,
     park_after_ms: Option<u64>,
     /// The most dead letters among the last 1,000 records.
     dead_letter_limit: Option<usize>,
     verdicts: Vec<Timeline>,
     rules: Vec<Rule>,
+}
+
+#[derive(Serialize)]
+struct Tier {
+    topic: String,
+    group: String,
+    /// `None` if it is only drained.
+    delay_ms: Option<u64>,
 }
 
 #[derive(Serialize)]
@@ -93,7 +103,7 @@ pub fn run(file: &FileOption, arguments: Reporting) -> anyhow::Result<()> {
             limit_ms: limit.map(|it| it.as_millis() as u64),
         };
         let share = plan.settings.is_share().then(|| ShareFacts::DEFAULT.with(&plan.settings.share));
-        let topics = plan.topics.iter().map(|topic| describe(topic, share)).collect();
+        let topics = (0..plan.topics.len()).map(|topic| describe(&plan, topic, share)).collect();
         let share = share.map(|it| Share { lock_ms: it.lock.as_millis() as u64, delivery_limit: it.delivery_limit });
         Report { topics, outage, share }
     };
@@ -109,7 +119,13 @@ pub fn run(file: &FileOption, arguments: Reporting) -> anyhow::Result<()> {
     Ok(INVALID_ERRORS.chunks(4).try_for_each(|names| writeln!(out, "  {}", names.join(", ")))?)
 }
 
-fn describe<'a>(topic: &'a TopicPlan, share: Option<ShareFacts>) -> Topic {
+fn describe<'a>(plan: &'a Plan, index: usize, share: Option<ShareFacts>) -> Topic {
+    let topic = &plan.topics[index];
+    let tiers = plan.tiers.iter().filter(|tier| tier.source == index).map(|tier| Tier {
+        topic: tier.name.to_string(),
+        group: plan.groups[tier.group].clone(),
+        delay_ms: tier.delay.map(|delay| delay.as_millis() as u64),
+    });
     // A share group's record can't wait under its lock.
     let park_after = topic.journal.as_ref().map(|it| if share.is_some() { Duration::ZERO } else { it.park_after });
     let released = share.filter(|_| topic.journal.is_none());
@@ -128,6 +144,7 @@ fn describe<'a>(topic: &'a TopicPlan, share: Option<ShareFacts>) -> Topic {
         timeout_ms: released.map_or(topic.timeout, |facts| topic.timeout.min(facts.lock / 2)).as_millis() as u64,
         batch: topic.batch,
         retry_topic: topic.journal.as_ref().map(|journal| journal.topic.to_string()),
+        tiers: tiers.collect(),
         park_after_ms: park_after.map(|wait| wait.as_millis() as u64),
         dead_letter_limit: topic.dead_letter_limit,
         verdicts: Verdict::ALL.map(|verdict| timeline(&topic.policy.ladder, verdict)).into(),
@@ -191,6 +208,9 @@ fn print(out: &mut impl Write, topic: &Topic, share: Option<Share>) -> io::Resul
         (Some((name, wait)), None) => {
             format!("a wait over {} is parked in {name}, along with its key's later records", human(wait))
         }
+        (None, None) if topic.tiers.iter().any(|tier| tier.delay_ms.is_some()) => {
+            "a record that has used an attempt goes to the next retry topic; other waits are in memory".to_owned()
+        }
         (None, None) => "every wait is in memory, and holds the committed offset back".to_owned(),
         (Some((name, _)), Some(share)) => format!(
             "a record that waits, is delivered again, or is unfinished after {} goes to {name}, and is accepted",
@@ -202,6 +222,10 @@ fn print(out: &mut impl Write, topic: &Topic, share: Option<Share>) -> io::Resul
         ),
     };
     writeln!(out, "  {place}")?;
+    for Tier { topic, group, delay_ms } in &topic.tiers {
+        let purpose = delay_ms.map_or("is drained".to_owned(), |delay| format!("has waits of {}", human(delay)));
+        writeln!(out, "    {topic} {purpose}, in the group {}", group.escape_debug())?;
+    }
     if topic.batch > 1 {
         writeln!(
             out,

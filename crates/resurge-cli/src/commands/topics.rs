@@ -62,12 +62,12 @@ pub fn run(file: &FileOption, arguments: Reporting) -> anyhow::Result<()> {
     if arguments.json {
         return Ok(writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?);
     }
-    Ok(print(&mut out, &report, needed.iter().any(|it| it.mirrors_source))?)
+    Ok(print(&mut out, &report, needed.iter().find(|it| it.role == Role::Retry))?)
 }
 
 fn permissions(plan: &Plan, needed: &[Needed]) -> Vec<Permission> {
     let on = |resource, name: &str, operations| Permission { resource, name: name.to_owned(), operations };
-    let mut all = vec![on("group", &plan.settings.consumer_group(), vec!["Read"])];
+    let mut all = Vec::from_iter(plan.groups.iter().map(|group| on("group", group, vec!["Read"])));
     if plan.settings.is_share() {
         all.push(on("group", &plan.settings.group, vec!["Read", "DescribeConfigs", "AlterConfigs"]));
     }
@@ -78,6 +78,8 @@ fn permissions(plan: &Plan, needed: &[Needed]) -> Vec<Permission> {
         .map(|it| it.id.split_once(TransactionPlan::RANDOM).map_or(it.id.clone(), |(prefix, _)| format!("{prefix}*")));
     all.extend(ids.map(|id| on("transactional-id", &id, vec!["Write"])));
     all.extend(plan.topics.iter().map(|topic| on("topic", &topic.name, vec!["Read", "DescribeConfigs"])));
+    let drained = plan.tiers.iter().filter(|tier| tier.delay.is_none());
+    all.extend(drained.map(|tier| on("topic", &tier.name, vec!["Read", "DescribeConfigs"])));
     all.extend(needed.iter().map(|needed| on_topic(plan, needed, false)));
     all
 }
@@ -102,9 +104,9 @@ fn print_topics(out: &mut impl Write, topics: &[Topic]) -> io::Result<()> {
     Ok(())
 }
 
-fn print(out: &mut impl Write, report: &Report, mirrors_source: bool) -> io::Result<()> {
+fn print(out: &mut impl Write, report: &Report, journal: Option<&Needed>) -> io::Result<()> {
     print_topics(out, &report.topics)?;
-    if report.topics.iter().any(|topic| topic.role == Role::Retry.to_string()) {
+    if let Some(&Needed { mirrors_source, .. }) = journal {
         let partitions =
             if mirrors_source { "as many partitions as its source" } else { "a partition for each process" };
         writeln!(out, "# A retry topic needs {partitions}, and must neither expire nor compact.")?;

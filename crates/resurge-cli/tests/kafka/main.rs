@@ -21,5 +21,6 @@ mod retry_topic;
 mod security;
 mod shares;
 mod shutdown;
+mod spring;
 mod support;
 mod transactions;

@@ -44,7 +44,7 @@ impl Engine {
         let ids = [first].into_iter().chain(rest.iter().map(|&entry| CallId { entry, ..first }));
         let partition = self.partitions.expect(first.ownership);
         partition.stir();
-        let policy = &self.plan.topics[partition.id.topic].policy;
+        let policy = &self.plan.topics[partition.topic].policy;
         match outcome {
             // The other verdicts say nothing against any one record.
             Outcome::Failed(failure)
@@ -66,12 +66,12 @@ impl Engine {
     fn split(&mut self, ids: &[CallId], mut failure: Failure) {
         failure.clean(&self.plan.secrets);
         let partition = self.partitions.expect(ids[0].ownership);
-        let policy = &self.plan.topics[partition.id.topic].policy;
+        let policy = &self.plan.topics[partition.topic].policy;
         let (verdict, rule) = policy.classify(&failure);
         self.counters.calls[verdict as usize] += 1;
         let due = self.now + failure.after.unwrap_or_default().min(policy.ladder(rule).max);
         if verdict != Verdict::Invalid {
-            self.guards[partition.id.topic].fail(partition.key(ids[0].entry), &Arc::new(failure), self.now);
+            self.guards[partition.topic].fail(partition.key(ids[0].entry), &Arc::new(failure), self.now);
         }
         for &id in ids.iter().rev() {
             let partition = self.partitions.expect(id.ownership);

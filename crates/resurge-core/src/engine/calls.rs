@@ -65,7 +65,7 @@ impl Engine {
         if !partition.is_confirmed || partition.leaving.is_some() || partition.is_paused_by_order {
             return Turn::Idle;
         }
-        let topic = partition.id.topic;
+        let topic = partition.topic;
         if partition.lease().is_some_and(|lease| !lease.takes_calls(&self.guards[topic])) {
             return Turn::Idle;
         }
@@ -129,7 +129,7 @@ impl Engine {
     #[inline(always)]
     fn start(&mut self, id: CallId) -> Call {
         let partition = self.partitions.expect(id.ownership);
-        let topic = partition.id.topic;
+        let topic = partition.topic;
         partition.enter(id.entry, Phase::Running, self.now);
         partition.running += 1;
         partition.lease_mut().into_iter().for_each(|lease| lease.called_at = self.now);
@@ -150,7 +150,7 @@ impl Engine {
         partition.is_scheduled = false;
         partition.is_short = !partition.backlog.is_empty() || partition.pause.is_some_and(|pause| pause.refused > 0);
         if partition.is_short {
-            if partition.has_waits_in_place && partition.can_park() && !self.guards[partition.id.topic].is_open() {
+            if partition.has_waits_in_place && partition.can_park() && !self.guards[partition.topic].is_open() {
                 partition.park_waits(Time::EPOCH);
                 (partition.has_waits_in_place, partition.has_long_waits) = (false, false);
             }
@@ -169,7 +169,7 @@ impl Engine {
         };
         partition.running -= 1;
         self.watch.latency.add(self.now.since_micros(partition.ledger[id.entry].since));
-        let guard = &mut self.guards[partition.id.topic];
+        let guard = &mut self.guards[partition.topic];
         (guard.running, guard.active_at) = (guard.running - 1, self.now);
         let is_lost = partition.leaving == Some(Leaving::Lost);
         let is_named = matches!(partition.ledger[id.entry].standing(), Some(Standing::Named { .. }));
@@ -204,7 +204,7 @@ impl Engine {
     pub(super) fn succeed(&mut self, id: CallId) {
         self.counters.calls[Verdict::Ok as usize] += 1;
         let partition = self.partitions.expect(id.ownership);
-        let (topic, entry) = (partition.id.topic, &mut partition.ledger[id.entry]);
+        let (topic, entry) = (partition.topic, &mut partition.ledger[id.entry]);
         entry.trouble.iter_mut().for_each(|trouble| trouble.history.suspicion = Suspicion::NONE);
         if self.guards[topic].succeed(entry.since, self.now) {
             self.end_spell(topic);

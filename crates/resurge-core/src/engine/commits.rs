@@ -118,7 +118,7 @@ impl Engine {
         let (mut offsets, mut commits, mut notices) = (Vec::new(), Vec::new(), Vec::new());
         for partition in self.partitions.iter_mut().filter(|partition| partition.needs_commit()) {
             partition.is_dirty = false;
-            let Some(mut map) = partition.progress(self.guards[partition.id.topic].last_success) else { continue };
+            let Some(mut map) = partition.progress(self.guards[partition.topic].last_success) else { continue };
             partition.journal.commit_sent();
             let fit = if self.transactions.is_some() { ProgressMap::fit_whole } else { ProgressMap::fit };
             let is_truncated = fit(&mut map, self.commits.map_length, self.now);
@@ -156,7 +156,7 @@ impl Engine {
     pub fn handle_commit_ended(&mut self, failed: &[(PartitionId, CommitError)]) {
         let InFlight { offsets, confirms } = self.commits.in_flight.take().expect("a commit was under way");
         let failures: std::collections::BTreeMap<_, _> = failed.iter().map(|(id, error)| (*id, error)).collect();
-        let (mut news, mut is_fenced) = (None, false);
+        let (mut news, mut fenced) = (None, std::collections::BTreeSet::new());
         for (ownership, offset) in offsets {
             let Some(partition) = self.partitions.owned(ownership) else { continue };
             partition.journal.commit_ended(!failures.contains_key(&partition.id));
@@ -175,14 +175,13 @@ impl Engine {
             };
             partition.is_dirty = true;
             partition.has_stray_commit |= error.kind == CommitErrorKind::Other;
-            is_fenced |= error.kind == CommitErrorKind::Fenced && partition.leaving != Some(Leaving::Lost);
+            let is_fenced = error.kind == CommitErrorKind::Fenced && partition.leaving != Some(Leaving::Lost);
+            fenced.extend(is_fenced.then(|| self.plan.group_of(partition.id.topic)));
             if partition.commit_error.replace(error.text.clone()).as_ref() != Some(&error.text) {
                 news = Some(error.clone());
             }
         }
-        if is_fenced {
-            self.fence();
-        }
+        fenced.into_iter().for_each(|group| self.fence(group));
         if !failed.is_empty() {
             self.counters.commit_failures += 1;
             self.commits.retry_at = self.now + RETRY_DELAY;

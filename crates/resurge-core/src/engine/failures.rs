@@ -16,7 +16,7 @@ impl Engine {
     pub(super) fn fail(&mut self, id: CallId, mut failure: Failure, was_alone: bool) {
         failure.clean(&self.plan.secrets);
         let partition = self.partitions.expect(id.ownership);
-        let topic = partition.id.topic;
+        let topic = partition.topic;
         let (verdict, rule) = self.plan.topics[topic].policy.classify(&failure);
         if failure.is_death && !was_alone {
             self.counters.calls[verdict as usize] += 1;
@@ -34,14 +34,15 @@ impl Engine {
         if history.is_blank() {
             history.first_failure = self.now;
         }
-        let (failure, guard) = (Arc::new(failure), &mut self.guards[topic]);
+        let is_expected = verdict != Verdict::Unavailable && partition.has_brought_failures(id.entry);
+        let (failure, guard, before) = (Arc::new(failure), &mut self.guards[topic], history);
         if verdict == Verdict::Unavailable && (failure.status == Some(429) || failure.after.is_some()) {
             guard.throttle();
         }
         if !matches!(verdict, Verdict::Transient | Verdict::Retry | Verdict::Unavailable) {
             // It says nothing of an outage, so the next probe needn't wait.
             (guard.probe_at, guard.probes) = (self.now, guard.probes.saturating_sub(u32::from(!guard.is_open())));
-        } else if !guard.blames(&history) {
+        } else if !guard.blames(&history) && !is_expected {
             guard.fail(key, &failure, self.now);
         }
         let gives_way = matches!(verdict, Verdict::Transient | Verdict::Retry)
@@ -65,7 +66,10 @@ impl Engine {
             _ if self.orders.skip_of(partition, id.entry).is_some() => self.skip(id),
             Step::Wait(wait) => {
                 let incident = partition.incident(id.entry, attempt);
-                let is_parked = self.wait(id, self.now + wait);
+                let has_used_attempt = matches!(verdict, Verdict::Transient | Verdict::Retry) && !is_free;
+                let stays = history.immediates > before.immediates || history.suspicion != Suspicion::NONE;
+                let back_off = if has_used_attempt && !stays { Self::back_off } else { Self::wait };
+                let is_parked = back_off(self, id, self.now + wait);
                 self.notify(Notice::Retrying(Retrying { incident, verdict, wait, is_parked }));
             }
             Step::GiveUp(reason) => self.reach_cap(id, reason, rule),
@@ -131,7 +135,7 @@ impl Engine {
             partition.settle(id.entry, &mut self.memory, self.now);
             return true;
         }
-        let (is_long, guard) = (entry.due() > self.now + journal.park_after, &self.guards[partition.id.topic]);
+        let (is_long, guard) = (entry.due() > self.now + journal.park_after, &self.guards[partition.topic]);
         let is_parked = partition.can_park()
             && match guard.state {
                 State::Open { .. } => guard.parking_room > 0,
@@ -149,8 +153,9 @@ impl Engine {
     /// A record is given up only against evidence that the fault is its own, or once there is none to be had.
     pub(super) fn reach_cap(&mut self, id: CallId, reason: Reason, rule: Option<usize>) {
         let partition = self.partitions.expect(id.ownership);
-        let guard = &mut self.guards[partition.id.topic];
-        let is_blamed = guard.blames(&partition.ledger[id.entry].troubled().history);
+        let guard = &mut self.guards[partition.topic];
+        let is_blamed =
+            guard.blames(&partition.ledger[id.entry].troubled().history) || partition.has_brought_failures(id.entry);
         let is_plain = match guard.state {
             State::Closed | State::Checking => is_blamed && guard.spell() == 0,
             State::Open { .. } => is_blamed,
@@ -174,7 +179,7 @@ impl Engine {
         if partition.lease().is_some_and(|lease| lease.has_released(id.entry)) {
             return self.finish(id);
         }
-        let (topic, guard) = (&self.plan.topics[partition.id.topic], &mut self.guards[partition.id.topic]);
+        let (topic, guard) = (&self.plan.topics[partition.topic], &mut self.guards[partition.topic]);
         let ladder = topic.policy.ladder(rule);
         let choice = match (reason, ladder.give_up) {
             (Reason::Operator, _) if self.orders.skip_of(partition, id.entry).is_some_and(|it| it.is_saved) => {
@@ -182,7 +187,7 @@ impl Engine {
             }
             (Reason::Operator, _) => GiveUp::DeadLetter,
             // Dropped, it would pass for a redrive that has succeeded.
-            (_, GiveUp::Skip) if partition.delivery(id.entry, 0).source.redrive.is_some() => GiveUp::DeadLetter,
+            (_, GiveUp::Skip) if partition.delivery(id.entry, 0).source.redrives() > 0 => GiveUp::DeadLetter,
             (_, choice) => choice,
         };
         let trouble = partition.ledger[id.entry].troubled();

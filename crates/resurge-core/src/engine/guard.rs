@@ -49,6 +49,8 @@ pub(super) struct Guard {
     pub latest_failure: Option<Arc<Failure>>,
     /// The records at their caps, whose fate waits for evidence.
     pub doubted: Vec<CallId>,
+    /// The records that go to their next tier if the check finds no outage, each with its due time.
+    pub unforwarded: Vec<(CallId, Time)>,
     pub last_success: Option<Time>,
     /// The latest start of a call that has succeeded in this process.
     pub proven_at: Time,
@@ -89,6 +91,7 @@ impl Default for Guard {
             spell: Vec::new(),
             latest_failure: None,
             doubted: Vec::new(),
+            unforwarded: Vec::new(),
             last_success: None,
             proven_at: Time::EPOCH,
             active_at: Time::EPOCH,

@@ -12,7 +12,7 @@ use crate::progress::Unusable;
 use crate::record::{Delivery, Header, Headers, Payload, Source};
 use crate::verdict::{Failure, Reason, Verdict};
 
-/// A source partition. Where a share group's member owns one, it is a partition of that source's retry topic.
+/// A partition of a source or a tier. Where a share group's member owns one, it is a partition of that source's retry topic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PartitionId {
     /// The index of its topic in the plan.
@@ -46,7 +46,7 @@ pub struct CallId {
 pub struct Call {
     /// What to report the outcome under.
     pub id: CallId,
-    /// The index of its topic in the plan.
+    /// The index of its source topic in the plan.
     pub topic: usize,
     /// What the handler gets.
     pub delivery: Delivery,
@@ -65,9 +65,13 @@ pub enum WriteKind {
     DeadLetter,
     /// A record that a handler emitted.
     Output,
+    /// The copy of a record for its next tier.
+    Hop,
+    /// The copy of a drained tier's record for the journal.
+    Request,
 }
 
-/// A record to write, stamped with the time of writing and partitioned by its key.
+/// A record to write, stamped with the time of writing.
 #[derive(Clone, Debug)]
 pub struct Write {
     /// What it is for.
@@ -76,6 +80,8 @@ pub struct Write {
     pub source: (PartitionId, i64),
     /// Its topic.
     pub topic: Arc<str>,
+    /// Its partition; with `None` its key picks one.
+    pub partition: Option<i32>,
     /// Its key and value. [`Write::headers`] gives its headers.
     pub payload: Payload,
     pub(super) added: Headers,
@@ -231,8 +237,8 @@ pub enum Action {
     Cancel(Ownership),
     /// Let go of the partitions that were revoked or lost.
     Release,
-    /// Leave the group and join it again, so that everything is assigned anew.
-    Rejoin,
+    /// Leave this one of the plan's groups and join it again, so that everything is assigned anew.
+    Rejoin(usize),
     /// Create the retry and dead-letter topics that are missing, and the partitions that retry topics lack.
     CreateTopics,
     /// Tell the user.

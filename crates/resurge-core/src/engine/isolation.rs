@@ -105,7 +105,7 @@ impl Engine {
 
     fn name(&mut self, id: CallId, is_alone: bool) {
         let partition = self.partitions.expect(id.ownership);
-        let proven_at = self.guards[partition.id.topic].proven_at;
+        let proven_at = self.guards[partition.topic].proven_at;
         let trouble = partition.ledger[id.entry].troubled();
         trouble.history.suspicion.is_witnessed |=
             is_alone && proven_at > trouble.suspected_at.max(partition.owned_since);

@@ -29,6 +29,7 @@ mod partition;
 mod rate;
 mod shares;
 mod status;
+mod tiers;
 mod transactions;
 mod watch;
 mod writes;
@@ -74,6 +75,7 @@ pub struct Engine {
     rng: fastrand::Rng,
     key_hasher: foldhash::quality::FixedState,
     partitions: Partitions,
+    /// The sources, and then the tiers.
     topics: Vec<Topic>,
     /// The partitions that may have a call to start, served in turn.
     runnable: VecDeque<Ownership>,
@@ -82,7 +84,7 @@ pub struct Engine {
     batches: HashMap<CallId, Vec<u32>, foldhash::fast::FixedState>,
     /// A timer is stale if what it is for has moved on.
     timers: BinaryHeap<Reverse<(Time, Timer)>>,
-    /// By topic.
+    /// By source.
     guards: Vec<Guard>,
     isolation: Isolation,
     append_count: u64,
@@ -96,10 +98,9 @@ pub struct Engine {
     transactions: Option<Box<Transactions>>,
     /// `None` in a consumer group.
     shares: Option<Box<Shares>>,
-    /// The name of the group that owns partitions.
-    consumer_group: String,
     hand_over: Option<HandOver>,
-    rejoin_at: Option<Time>,
+    /// By group.
+    rejoin_at: Vec<Option<Time>>,
     stopping: Option<StopCause>,
     orders: Orders,
     watch: Watch,
@@ -208,7 +209,10 @@ impl Engine {
             rng,
             key_hasher: foldhash::quality::FixedState::with_seed(seed),
             partitions: Partitions::default(),
-            topics: plan.topics.iter().map(|topic| Topic::new(topic, &plan.settings)).collect(),
+            topics: plan
+                .read_topics()
+                .map(|topic| Topic::new(&plan.topics[plan.source_of(topic)], &plan.settings))
+                .collect(),
             runnable: VecDeque::new(),
             running: 0,
             batches: HashMap::default(),
@@ -222,9 +226,8 @@ impl Engine {
             writes: Writes::default(),
             commits: Commits::default(),
             shares: plan.settings.is_share().then(|| Box::new(Shares::new(&plan, now))),
-            consumer_group: plan.settings.consumer_group(),
             hand_over: None,
-            rejoin_at: None,
+            rejoin_at: vec![None; plan.groups.len()],
             stopping: None,
             orders: Orders::default(),
             watch: Watch::new(&plan),
@@ -276,7 +279,7 @@ impl Engine {
             if !partition.backlog.is_empty() || partition.is_short {
                 partition.schedule(&mut self.runnable);
             }
-            let may_park = partition.can_park() && !self.guards[partition.id.topic].is_open();
+            let may_park = partition.can_park() && !self.guards[partition.topic].is_open();
             if let Some(journal) = partition.journal.plan.as_ref().filter(|_| may_park && partition.has_long_waits) {
                 partition.has_long_waits = false;
                 partition.park_waits(self.now + journal.park_after);
@@ -296,6 +299,11 @@ impl Engine {
         self.watch_for_stalls();
         self.alerter.tick(self.now).into_iter().for_each(|alert| self.notify(Notice::Alert(alert)));
         self.stop_if_drained();
+    }
+
+    /// The partition of an ownership, while that lasts.
+    pub fn partition_of(&self, ownership: Ownership) -> Option<PartitionId> {
+        self.partitions.get(ownership).map(|partition| partition.id)
     }
 
     /// The next thing to do. Call it until it gives `None`.

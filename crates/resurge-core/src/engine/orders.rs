@@ -35,7 +35,7 @@ impl Orders {
     /// Whether an owned partition is paused. Those of a share group's retry topic have any source partition's records.
     pub fn pauses(&self, plan: &Plan, id: PartitionId, now: Time) -> bool {
         let partition = Some(id.partition).filter(|_| !plan.settings.is_share());
-        self.pauses.of(&plan.topics[id.topic].name, partition, now).is_some()
+        self.pauses.of(&plan.topics[plan.source_of(id.topic)].name, partition, now).is_some()
     }
 
     #[inline]
@@ -68,6 +68,7 @@ impl Partition {
     fn offset_of(&self, target: &Target) -> Option<i64> {
         let (partition, offset) = match self.role {
             Role::Inbox(_) => target.request?,
+            Role::Tier(_) => return None,
             _ => (target.position.partition, target.position.offset),
         };
         Some(offset).filter(|_| partition == self.id.partition)
@@ -99,12 +100,14 @@ impl Engine {
             self.notify(Notice::Ordered(order.clone()));
         }
         let id_of =
-            |it: &Position| Some(PartitionId { topic: self.plan.topic_index(&it.topic)?, partition: it.partition });
+            |it: &Position| Some(PartitionId { topic: self.plan.index_of(&it.topic)?, partition: it.partition });
         match &order.command {
             Command::Skip { target, is_saved } if let Some(id) = id_of(&target.position) => {
                 let skip = Skip { target: target.clone(), is_saved: *is_saved, audit: order.audit.clone() };
                 self.orders.skips.entry((id, target.position.offset)).or_default().push(skip);
-                self.partitions.iter_mut().for_each(|partition| partition.has_skips |= partition.id.topic == id.topic);
+                self.partitions
+                    .iter_mut()
+                    .for_each(|partition| partition.has_skips |= partition.topic == self.plan.source_of(id.topic));
             }
             Command::SkipUnreadable { position, end, topic_id } if let Some(id) = id_of(position) => {
                 self.orders.unreadable.push((id, *topic_id, position.offset..*end));
@@ -119,7 +122,7 @@ impl Engine {
     /// The partitions and leases of `scope` that go on working.
     fn within(&self, scope: &Scope) -> Vec<Ownership> {
         let is_within = |it: &&Partition| {
-            it.leaving.is_none() && scope.covers(&self.plan.topics[it.id.topic].name, Some(it.id.partition))
+            it.leaving.is_none() && scope.covers(&self.plan.topics[it.topic].name, Some(it.id.partition))
         };
         self.partitions.iter().filter(is_within).map(|partition| partition.ownership).collect()
     }
@@ -152,6 +155,9 @@ impl Engine {
                 partition.held_records -=
                     partition.journal.hasten(target.and_then(|it| partition.offset_of(it)), self.now);
             }
+            if target.is_none() {
+                partition.hasten_hops(self.now);
+            }
             let waits = |index: u32, phase| {
                 matches!(phase, Phase::Waiting | Phase::Held)
                     && !partition.is_stand_in(partition.ledger[index].record.offset)
@@ -168,7 +174,7 @@ impl Engine {
     pub(super) fn follow_orders(&mut self) {
         for (topic, guard) in self.guards.iter_mut().enumerate() {
             let is_whole = self.orders.pauses.of(&self.plan.topics[topic].name, None, self.now).is_some();
-            let mut owned = self.partitions.assigned().filter(|it| it.id.topic == topic).peekable();
+            let mut owned = self.partitions.assigned().filter(|it| it.topic == topic).peekable();
             let is_paused = match owned.peek() {
                 Some(_) => owned.all(|partition| self.orders.pauses(&self.plan, partition.id, self.now)),
                 None => is_whole,
@@ -192,7 +198,7 @@ impl Engine {
 
     fn skip_resting(&mut self, ownership: Ownership) {
         let partition = self.partitions.expect(ownership);
-        let skips = self.orders.skips.iter().filter(|((id, _), _)| id.topic == partition.id.topic);
+        let skips = self.orders.skips.iter().filter(|((id, _), _)| id.topic == partition.topic);
         let offsets =
             Vec::from_iter(skips.flat_map(|(_, skips)| skips).filter_map(|skip| partition.offset_of(&skip.target)));
         partition.has_skips = !offsets.is_empty() && (partition.journal.summon(&offsets) || !partition.has_caught_up());
@@ -203,7 +209,7 @@ impl Engine {
                 _ if partition.is_stand_in(partition.ledger[entry].record.offset) => continue,
                 Phase::Waiting => {}
                 Phase::Held => partition.held_records -= 1,
-                Phase::Doubted => self.guards[partition.id.topic].doubted.retain(|other| *other != id),
+                Phase::Doubted => self.guards[partition.topic].doubted.retain(|other| *other != id),
                 Phase::Queued if partition.ready.contains(&entry) => partition.ready.retain(|&other| other != entry),
                 Phase::Writing(_) => {}
                 _ => continue,

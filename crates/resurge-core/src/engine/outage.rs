@@ -28,9 +28,10 @@ const REACH_MAX: usize = 16_384;
 impl Partition {
     /// Gives a record back what an outage has used up: all, unless it is to blame, and else its last attempt.
     pub fn refund(&mut self, index: u32, guard: &Guard, now: Time, runnable: &mut VecDeque<Ownership>) {
+        let has_brought_failures = self.has_brought_failures(index);
         let Trouble { history, standing, .. } = self.ledger[index].troubled();
         let (before, standing) = (*history, *standing);
-        if !guard.blames(history) {
+        if !guard.blames(history) && !has_brought_failures {
             (history.attempts, history.immediates, history.backoffs) = (0, 0, 0);
         } else if let Standing::GivenUp { reason: Reason::Exhausted, .. } = standing {
             history.attempts = history.attempts.saturating_sub(1);
@@ -60,7 +61,7 @@ impl Engine {
     pub(super) fn pick_probe(&mut self, ownership: Ownership) -> Option<u32> {
         let rules = Admission::new(&self.plan.settings, &self.key_hasher, self.now);
         let partition = self.partitions.expect(ownership);
-        let guard = &mut self.guards[partition.id.topic];
+        let guard = &mut self.guards[partition.topic];
         let is_tried = |index: &u32| partition.ledger[*index].trouble.is_some();
         // Every third goes back to a record that has failed, in case each record fails once.
         let again = if guard.probes % 3 == 1 { partition.ready.iter().position(is_tried) } else { None };
@@ -97,6 +98,7 @@ impl Engine {
         lasted
             .into_iter()
             .for_each(|lasted| self.notify(Notice::OutageEnded(self.plan.topics[topic].name.clone(), lasted)));
+        self.forward_waiting(topic);
         self.give_up_doubted(topic);
     }
 
@@ -164,7 +166,8 @@ impl Engine {
         let guard = &mut self.guards[topic];
         guard.open(self.now, self.plan.settings.outage.probe);
         guard.doubted.clear();
-        for partition in self.partitions.iter_mut().filter(|partition| partition.id.topic == topic) {
+        guard.unforwarded.clear();
+        for partition in self.partitions.iter_mut().filter(|partition| partition.topic == topic) {
             let failed = partition.ledger.all().filter(|(_, entry)| entry.trouble.is_some());
             for index in failed.map(|(index, _)| index).collect::<Vec<_>>() {
                 let entry = &partition.ledger[index];
@@ -178,7 +181,7 @@ impl Engine {
             }
         }
         let failure = guard.latest_failure.clone().expect("a spell has a failure");
-        self.release_suspects(|partition| partition.id.topic == topic);
+        self.release_suspects(|partition| partition.topic == topic);
         self.notify(Notice::OutageBegan(self.plan.topics[topic].name.clone(), failure));
     }
 }

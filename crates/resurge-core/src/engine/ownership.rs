@@ -11,6 +11,7 @@ use crate::plan::TopicPlan;
 use crate::progress::{self, ProgressMap, Standing, Unusable};
 use crate::record::Source;
 use crate::settings::{Settings, Start};
+use crate::spring::HopReader;
 use crate::time::Time;
 use crate::topics::stranded;
 
@@ -51,7 +52,8 @@ pub(super) struct Topic {
     pub partition_count: usize,
     /// What the requests for it carry.
     pub addressee: u64,
-    id: u128,
+    pub is_append_time: bool,
+    pub id: u128,
     /// Another id, which the latest description gave.
     rival: Option<u128>,
 }
@@ -63,13 +65,14 @@ impl Topic {
             longest_wait: plan.policy.longest_wait().max(stand_in) + Duration::from_millis(1),
             partition_count: 0,
             addressee: crate::journal::addressee(&plan.name, &settings.group),
+            is_append_time: false,
             id: 0,
             rival: None,
         }
     }
 
     /// Returns whether it has more partitions than were known.
-    fn describe(&mut self, id: u128, partition_count: usize) -> bool {
+    pub fn describe(&mut self, id: u128, partition_count: usize) -> bool {
         (self.id, self.rival) = (id, None);
         (1..partition_count).contains(&std::mem::replace(&mut self.partition_count, partition_count))
     }
@@ -104,8 +107,14 @@ impl Engine {
     }
 
     fn describe_topic(&mut self, topic: usize, id: u128, partition_count: usize) {
-        if self.topics[topic].describe(id, partition_count) && self.plan.topics[topic].journal.is_some() {
+        let has_journal = self.plan.topics.get(topic).is_some_and(|topic| topic.journal.is_some());
+        if self.topics[topic].describe(id, partition_count) && has_journal {
             self.ask_for_topics();
+        }
+        for tier in self.partitions.iter_mut().filter(|partition| partition.topic == topic) {
+            if let Role::Tier(tier) = &mut tier.role {
+                tier.reader = HopReader::new(&self.plan, topic, id);
+            }
         }
     }
 
@@ -114,7 +123,7 @@ impl Engine {
         let recorded =
             |commit: &Commit| ProgressMap::decode(commit.offset, &commit.metadata, self.now).map(|map| map.began);
         match self.plan.settings.start {
-            _ if self.shares.is_some() => 0,
+            _ if self.shares.is_some() || self.plan.tier(assignment.topic).is_some() => 0,
             Start::Earliest => 0,
             Start::Latest if assignment.commits.is_empty() => assignment.partition_count as u32,
             Start::Latest => assignment.commits.values().filter_map(|commit| recorded(commit).ok()).max().unwrap_or(0),
@@ -131,7 +140,7 @@ impl Engine {
             self.stop(StopCause::Journal(message));
             return None;
         }
-        let guard = &mut self.guards[id.topic];
+        let guard = &mut self.guards[self.plan.source_of(id.topic)];
         guard.last_success =
             guard.last_success.max(sound.and_then(|map| map.last_success).map(|time| time.min(self.now)));
         let parked = sound.and_then(|map| map.parked.as_ref()).map_or(0, |parked| parked.count);
@@ -187,11 +196,15 @@ impl Engine {
         self.partitions.by_id.get(&id).copied().into_iter().for_each(|earlier| self.disown(earlier));
         let topic = self.plan.owned_topic(id.topic).expect("the group has a partition of it").clone();
         let source = Arc::new(Source::new(&self.plan.settings.group, topic, topic_id, id.partition));
-        let journal = Journal::new(self.plan.topics[id.topic].journal.clone(), self.transactions.is_some(), self.now);
+        let plan = self.plan.topics.get(id.topic).and_then(|topic| topic.journal.clone());
+        let journal = Journal::new(plan, self.transactions.is_some(), self.now);
+        let tier = self.plan.tier(id.topic).map(|tier| (tier.source, self.tier_role(tier.source)));
         self.actions.extend(journal.plan.is_some().then_some(Action::Read(Reading::Tail, id, None)));
         let partition = self.partitions.insert(|ownership| Partition::new(id, ownership, source, topic_id, journal));
         if self.shares.is_some() {
             partition.role = Role::Inbox(Box::new(Inbox::new(&self.plan, id.topic, &self.topics[id.topic])));
+        } else if let Some(tier) = tier {
+            (partition.topic, partition.role) = tier;
         }
         (partition.owned_since, partition.has_skips) = (self.now, true);
         partition.is_paused_by_order = self.orders.pauses(&self.plan, id, self.now);
@@ -207,7 +220,7 @@ impl Engine {
         self.memory.failures -= partition.failure_cost;
         self.memory.loaded -= partition.journal.loaded;
         self.memory.sharers -= usize::from(partition.journal.is_sharing);
-        self.guards[id.topic].running -= partition.running;
+        self.guards[partition.topic].running -= partition.running;
         self.release_suspects(|_| false);
         self.actions.extend((partition.running > 0).then_some(Action::Cancel(partition.ownership)));
         self.actions.extend(partition.journal.plan.is_some().then_some(Action::StopReading(Reading::Tail, id)));
@@ -260,7 +273,7 @@ impl Engine {
     fn redivide(&mut self) {
         self.divide_memory();
         for (index, limiter) in self.limiters.iter_mut().enumerate() {
-            let is_limited = |topic: &usize| self.plan.topics[*topic].rate == Some(index);
+            let is_limited = |topic: &usize| self.plan.topics.get(*topic).is_some_and(|it| it.rate == Some(index));
             let owned = self.partitions.by_id.keys().map(|id| id.topic).filter(is_limited).count();
             let all =
                 (0..self.plan.topics.len()).filter(is_limited).map(|topic| self.topics[topic].partition_count).sum();
@@ -273,17 +286,27 @@ impl Engine {
         self.hand_over(ids, Leaving::InOrder, self.plan.hand_over_timeout, true);
     }
 
-    /// We have fallen out of the group, and all our partitions may be another's. An [`Action::Release`] follows.
-    pub fn handle_lost(&mut self) {
-        self.rejoin_at = None;
-        self.hand_over(&self.partitions.ids(), Leaving::Lost, Duration::ZERO, true);
+    /// We have fallen out of this one of the plan's groups, and all our partitions there may be another's. An
+    /// [`Action::Release`] follows.
+    pub fn handle_lost(&mut self, group: usize) {
+        self.rejoin_at[group] = None;
+        self.hand_over(&self.owned_in(group), Leaving::Lost, Duration::ZERO, true);
+    }
+
+    fn owned_in(&self, group: usize) -> Vec<PartitionId> {
+        self.partitions.by_id.keys().copied().filter(|id| self.plan.group_of(id.topic) == group).collect()
+    }
+
+    /// A transaction doesn't say which group has refused it.
+    pub(super) fn fence_all(&mut self) {
+        (0..self.plan.groups.len()).for_each(|group| self.fence(group));
     }
 
     /// A commit showed that we are out of the group. The client may rejoin without reporting a loss, and then its
     /// commits would be accepted again, so we drop everything now and make sure that it is assigned anew.
-    pub(super) fn fence(&mut self) {
-        self.rejoin_at = Some(self.now + LOSS_REPORT_TIME);
-        self.hand_over(&self.partitions.ids(), Leaving::Lost, Duration::ZERO, false);
+    pub(super) fn fence(&mut self, group: usize) {
+        self.rejoin_at[group] = Some(self.now + LOSS_REPORT_TIME);
+        self.hand_over(&self.owned_in(group), Leaving::Lost, Duration::ZERO, false);
     }
 
     /// Stops in order. An [`Action::Stop`] follows, by `shutdown_timeout` or, if calls ran until then, a second later.
@@ -304,7 +327,7 @@ impl Engine {
 
     pub(super) fn stop_if_drained(&mut self) {
         let is_drained = |it: &Partition| {
-            it.has_caught_up() && it.ledger.is_empty() && it.journal.index.slots.is_empty() && !it.may_have_requests()
+            it.has_caught_up() && it.ledger.is_empty() && it.journal.index.slots.is_empty() && !it.may_have_retries()
         };
         let owned = self.partitions.slots.len();
         let is_drained = self.plan.settings.drain && owned > 0 && self.partitions.iter().all(is_drained);
@@ -350,8 +373,8 @@ impl Engine {
     }
 
     pub(super) fn drive_hand_over(&mut self) {
-        if self.rejoin_at.take_if(|rejoin_at| *rejoin_at <= self.now).is_some() {
-            self.actions.push_back(Action::Rejoin);
+        for (group, rejoin_at) in self.rejoin_at.iter_mut().enumerate() {
+            self.actions.extend(rejoin_at.take_if(|at| *at <= self.now).map(|_| Action::Rejoin(group)));
         }
         let Some(hand_over) = &mut self.hand_over else { return };
         let leaving = || self.partitions.iter().filter(|partition| partition.leaving.is_some());

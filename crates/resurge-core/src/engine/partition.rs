@@ -11,16 +11,20 @@ use super::journal::Journal;
 use super::ledger::Ledger;
 use super::memory::{self, Memory};
 use super::shares::{Inbox, Lease};
+use super::tiers::Tier;
 use super::watch::PartitionWatch;
 use super::{Incident, Ownership, PartitionId};
 use crate::progress::{Hole, Parked, ProgressMap, Standing, failure_bits};
 use crate::record::{Delivery, Fetched, Source};
 use crate::settings::{Ordering, Settings};
+use crate::spring::Hop;
 use crate::time::Time;
 use crate::verdict::Failure;
 
 pub(super) struct Partition {
     pub id: PartitionId,
+    /// The index of its source topic, whose policy and guard apply. It differs from that of `id` in a tier.
+    pub topic: usize,
     pub ownership: Ownership,
     pub role: Role,
     pub source: Arc<Source>,
@@ -103,6 +107,8 @@ pub(super) enum Role {
     Lease(Box<Lease>),
     /// A partition of a share group's retry topic. Its requests are its source, and it is its own journal.
     Inbox(Box<Inbox>),
+    /// A partition of one of Spring's retry topics.
+    Tier(Box<Tier>),
 }
 
 #[derive(Clone, Copy)]
@@ -125,6 +131,7 @@ impl Partition {
     pub fn new(id: PartitionId, ownership: Ownership, source: Arc<Source>, topic_id: u128, journal: Journal) -> Self {
         Self {
             id,
+            topic: id.topic,
             ownership,
             role: Role::Source,
             source,
@@ -208,9 +215,31 @@ impl Partition {
             Role::Source => 0,
             Role::Lease(lease) => lease.delivery_count,
             Role::Inbox(inbox) => return inbox.delivery(record, attempt),
+            Role::Tier(tier) => return tier.reader.delivery((&self.source.topic, self.id.partition), record, attempt),
         };
         let source = other_source.as_ref().unwrap_or(&self.source).clone();
         Delivery { source, record: record.clone(), attempt, delivery_count }
+    }
+
+    /// Where an entry's record is in its source.
+    #[inline]
+    pub fn origin(&self, index: u32) -> (PartitionId, i64) {
+        let record = &self.ledger[index].record;
+        let origin = match &self.role {
+            Role::Inbox(_) => Some(Inbox::key(record)).map(|(partition, offset)| (partition, offset as i64)),
+            Role::Tier(tier) => {
+                Hop(record).origin(tier.reader.source()).map(|(partition, offset, _)| (partition, offset))
+            }
+            _ => None,
+        };
+        origin.map_or((self.id, record.offset), |(partition, offset)| {
+            (PartitionId { topic: self.topic, partition }, offset)
+        })
+    }
+
+    /// Whether it is an inbox or a tier with something unread.
+    pub fn may_have_retries(&self) -> bool {
+        matches!(self.role, Role::Inbox(_) | Role::Tier(_)) && !(self.is_at_end && self.backlog.is_empty())
     }
 
     /// The record's latest failure. A progress map has no room for errors, so one inherited from there is unknown.
@@ -277,7 +306,7 @@ impl Partition {
             if !is_inherited
                 && (!self.map_has_room(offset)
                     || memory.extras_are_full(self.write_cost + self.failure_cost)
-                    || (rules.drains && self.journal.dormant.is_empty()))
+                    || (rules.drains && self.journal.dormant.is_empty() && self.tier().is_none()))
             {
                 return None;
             }
@@ -291,13 +320,13 @@ impl Partition {
             let lane = lane_of(&record.payload, rules.ordering, rules.key_hasher);
             let entry = Entry { trouble: failed.map(Trouble::new), ..Entry::new(record, lane, rules.now) };
             let index = self.ledger.push(offset, entry);
+            if twin.is_none() {
+                self.adopt(index, rules, memory);
+            }
             let is_head = match (twin, lane) {
                 (Some(twin), _) => self.reunite(index, twin, memory, rules.now),
                 (None, Some(lane)) => self.join(index, lane),
-                (None, None) => {
-                    self.adopt(index, rules, memory);
-                    true
-                }
+                (None, None) => true,
             };
             if is_head {
                 return Some(index);
@@ -305,13 +334,14 @@ impl Partition {
         }
     }
 
-    /// Gives a new entry what a share group knows of its past.
+    /// Gives a new entry what a share group or its hop knows of its past.
     #[inline]
     fn adopt(&mut self, index: u32, rules: &Admission<'_>, memory: &mut Memory) {
         match &self.role {
             Role::Source => {}
             Role::Lease(lease) => self.ledger[index].trouble = lease.trouble(),
             Role::Inbox(_) => self.adopt_request(index, memory, rules.now),
+            Role::Tier(_) => self.adopt_hop(index, memory, rules.now),
         }
     }
 

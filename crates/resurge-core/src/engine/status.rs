@@ -11,6 +11,7 @@ use super::partition::{Partition, Role};
 use super::writes::Pending;
 use super::{CallId, Engine, Extent, Latency, ShareStatus, Stall, TransactionErrorKind};
 use crate::progress::Standing;
+use crate::spring::Hop;
 use crate::time::{Human, Time};
 use crate::verdict::{Reason, Verdict};
 
@@ -120,7 +121,7 @@ pub struct PartitionStatus {
     pub held: usize,
     /// Retries that were due over 5 s ago, and haven't started.
     pub overdue: usize,
-    /// How far behind it is; `None` in a share group.
+    /// How far behind it is; `None` in a share group, and for one of Spring's retry topics.
     pub lag: Option<Extent>,
     /// For how many milliseconds its oldest call has run.
     pub longest_call_ms: u64,
@@ -192,7 +193,10 @@ impl Engine {
                 ready: partition.ready.len(),
                 running: partition.running,
                 waiting: partition.ledger.holes().filter(is_waiting).count(),
-                parked: partition.journal.parked(),
+                parked: match partition.role {
+                    Role::Tier(_) => partition.backlog.len() + partition.unfetched(),
+                    _ => partition.journal.parked(),
+                },
                 held: partition.held_records,
                 overdue: partition.overdue(self.now),
                 lag: self.extent(partition),
@@ -264,7 +268,7 @@ impl Engine {
                 || journal.away().any(|slot| slot.due != Time::MAX)
                 || !journal.arrivals.is_empty();
             let has_work = is_moving || !partition.ready.is_empty() || journal.is_behind();
-            self.guards[partition.id.topic].is_tripped || !(has_work || (has_more && partition.held_records == 0))
+            self.guards[partition.topic].is_tripped || !(has_work || (has_more && partition.held_records == 0))
         })
     }
 
@@ -303,7 +307,7 @@ impl Engine {
     }
 
     fn guard_problem(&self, partition: &Partition) -> Option<String> {
-        let guard = &self.guards[partition.id.topic];
+        let guard = &self.guards[partition.topic];
         let failure = guard.latest_failure.as_ref().map(ToString::to_string).unwrap_or_default();
         Some(match guard.state {
             _ if let Some(problem) = self.topic_problem(guard) => problem,
@@ -317,7 +321,7 @@ impl Engine {
     }
 
     pub(super) fn problem(&self, partition: &Partition) -> Option<String> {
-        let next = partition.backlog.front().map(|record| record.offset);
+        let next = partition.next_due(self.now).map(|record| record.offset);
         let journal = partition.journal.plan.as_ref().map_or("", |plan| &plan.topic);
         let has_work = next.is_some() || !partition.ready.is_empty() || !partition.journal.dormant.is_empty();
         let last_call = self.plan.settings.concurrency - 1;
@@ -343,7 +347,7 @@ impl Engine {
             "calls wait until the records that were delivered again are parked".to_owned()
         } else if let Some(problem) = self.guard_problem(partition) {
             problem
-        } else if self.plan.settings.drain && self.shares.is_none() && partition.has_caught_up() {
+        } else if self.plan.settings.drain && matches!(partition.role, Role::Source) && partition.has_caught_up() {
             "it is draining, and takes no new records".to_owned()
         } else if next.is_some_and(|offset| !partition.map_has_room(offset)) {
             "its progress map is full, so new records wait for unfinished ones".to_owned()
@@ -368,7 +372,7 @@ impl Engine {
             format!("records that are due are being read back from {journal}, as `memory` has room")
         } else if partition.pause.is_some_and(|pause| pause.refused == 0) {
             "it is about to be read again from its start".to_owned()
-        } else if partition.pause.is_some() {
+        } else if partition.pause.is_some() && (next.is_some() || partition.backlog.is_empty()) {
             "`memory` has no room for its next record, so fetching is paused".to_owned()
         } else {
             return None;
@@ -392,7 +396,17 @@ impl Engine {
                 matches!(partition.role, Role::Source).then(|| format!("{}@{}", partition.source, slot.offset));
             Delayed { offset: slot.offset, position, attempts: slot.attempts.into(), reason, error: None }
         });
-        let mut delayed: Vec<_> = loaded.take(DELAYED_LISTED).chain(away.take(DELAYED_LISTED)).collect();
+        let hop = partition.backlog.iter().zip(partition.backlog_dues()).next().filter(|(_, due)| *due > self.now);
+        let hop = hop.map(|(record, due)| {
+            let reason = format!("its retry is due in {}", Human(due.since(self.now)));
+            Delayed::new(
+                format!("{}@{}", partition.source, record.offset),
+                record.offset,
+                Hop(record).attempts(),
+                reason,
+            )
+        });
+        let mut delayed: Vec<_> = loaded.take(DELAYED_LISTED).chain(away.take(DELAYED_LISTED)).chain(hop).collect();
         delayed.sort_by_key(|delayed| delayed.offset);
         delayed.dedup_by_key(|delayed| delayed.offset);
         delayed.truncate(DELAYED_LISTED);
@@ -401,7 +415,7 @@ impl Engine {
 
     fn delayed(&self, partition: &Partition, index: u32, failing: Option<&Pending>) -> Option<Delayed> {
         let (entry, is_parked) = (&partition.ledger[index], !partition.ledger.is_hole(index));
-        let is_over_limit = self.guards[partition.id.topic].is_tripped;
+        let is_over_limit = self.guards[partition.topic].is_tripped;
         let elapsed = self.now.since(entry.since);
         let is_notable = elapsed >= SLOW || entry.trouble.is_some();
         let reason = match (entry.phase, entry.standing(), failing) {
@@ -415,7 +429,11 @@ impl Engine {
                 )
             }
             (Phase::Waiting, Some(Standing::Due(due)), _) => {
-                let parked = if is_parked { "it is parked, and " } else { "" };
+                let parked = match partition.tier() {
+                    Some(_) => &format!("it is in {}, and ", partition.source.topic),
+                    None if is_parked => "it is parked, and ",
+                    None => "",
+                };
                 let killer = match entry.trouble.as_ref().is_some_and(|it| it.history.suspicion.has_died_alone) {
                     true => "; it has killed the handler, and is given up only once another record has succeeded",
                     false => "",

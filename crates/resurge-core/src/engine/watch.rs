@@ -107,7 +107,13 @@ impl Partition {
         // The soonest is among the first, so when none of those is overdue, there is no need to look at a million.
         let has_any = self.journal.away().take(16).any(|slot| is_overdue(slot.due));
         let away = self.journal.away().take(if has_any { OVERDUE_COUNTED_MAX } else { 0 });
-        ready + away.filter(|slot| is_overdue(slot.due)).count()
+        let hops = self.backlog_dues().take(OVERDUE_COUNTED_MAX).take_while(|&due| is_overdue(due)).count();
+        ready + hops + away.filter(|slot| is_overdue(slot.due)).count()
+    }
+
+    /// How many offsets lie between what it has fetched and its end.
+    pub fn unfetched(&self) -> usize {
+        self.next_offset.map_or(0, |next| (self.watch.end - next).max(0) as usize)
     }
 
     pub fn stalled_for(&self, now: Time) -> Option<Duration> {
@@ -145,11 +151,11 @@ impl Engine {
         self.watch.group_error = Some(error);
     }
 
-    /// `None` in a share group, whose broker doesn't tell its members.
+    /// `None` for a tier, and in a share group, whose broker doesn't tell its members.
     pub(super) fn extent(&self, partition: &Partition) -> Option<Extent> {
         let Partition { role: Role::Source, watch, ledger, backlog, ready, .. } = partition else { return None };
         let untried = || ready.iter().filter(|&&it| ledger.is_hole(it) && ledger[it].trouble.is_none());
-        let unfetched = partition.next_offset.map_or(0, |next| (watch.end - next).max(0));
+        let unfetched = partition.unfetched();
         let fetched = untried().map(|&index| &ledger[index].record).next().or(backlog.front());
         // The records that aren't fetched yet are younger than both of these.
         let since = (watch.read_timestamp.max(0) as u64).max(watch.caught_up_at.millis());
@@ -158,7 +164,7 @@ impl Engine {
             timestamp.filter(|&it| it > 0).map_or(0, |it| self.now.millis().saturating_sub(it as u64))
         };
         let unfinished = ledger.holes().next().map(|(_, entry)| entry.record.timestamp).or(oldest);
-        let retention = self.watch.topics[partition.id.topic].retention;
+        let retention = self.watch.topics[partition.topic].retention;
         Some(Extent {
             records: unfetched as u64 + (backlog.len() + untried().count()) as u64,
             age_ms: age(oldest),
@@ -176,7 +182,8 @@ impl Engine {
         let is_limited = self.running >= self.plan.settings.concurrency
             || self.limiters.iter().any(|limiter| limiter.blocks(partition.ownership));
         let is_still = !watch.has_moved && partition.running == 0 && !is_limited;
-        let has_work = !partition.backlog.is_empty() || !partition.ready.is_empty() || partition.write_cost > 0;
+        let has_work =
+            partition.next_due(self.now).is_some() || !partition.ready.is_empty() || partition.write_cost > 0;
         has_error || (!partition.is_paused_by_order && (partition.held_records > 0 || (is_still && has_work)))
     }
 
@@ -200,20 +207,21 @@ impl Engine {
         let (lasted, cause) = of_whole
             .or_else(|| {
                 let failing = self.writes.pending.iter().map(|(_, pending)| pending).find(|pending| {
-                    let is_own = self.partitions.get(pending.record.ownership).is_some_and(|it| it.id.topic == topic);
+                    let is_own = self.partitions.get(pending.record.ownership).is_some_and(|it| it.topic == topic);
                     is_own && pending.failing_since.is_some_and(|since| self.now.since(since) >= STALL)
                 });
                 let pending = failing?;
                 let ((id, offset), error) =
                     (pending.write.source, pending.error.as_deref().unwrap_or("it is tried again"));
-                let position = format!("{}/{}@{offset}", self.plan.topics[topic].name, id.partition);
+                let name = self.plan.tier(id.topic).map_or(&self.plan.topics[topic].name, |tier| &tier.name);
+                let position = format!("{name}/{}@{offset}", id.partition);
                 Some((
                     self.now.since(pending.failing_since?),
                     format!("writing {position} to {} fails: {error}", pending.write.topic),
                 ))
             })
             .or_else(|| {
-                let own = self.partitions.iter().filter(|partition| partition.id.topic == topic);
+                let own = self.partitions.iter().filter(|partition| partition.topic == topic);
                 let (lasted, partition) =
                     own.filter_map(|it| Some((it.stalled_for(self.now)?, it))).max_by_key(|it| it.0)?;
                 let held = (partition.held_records > 0)

@@ -1,17 +1,19 @@
 //! Dead letters and outputs. A record ends only once its writes are confirmed; a failed one is sent again.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use slab::Slab;
 
 use super::entry::Phase;
 use super::{
-    Action, CallId, DeadLettered, Engine, Notice, Ownership, Timer, Write, WriteError, WriteErrorKind, WriteId,
-    WriteKind, memory,
+    Action, CallId, DeadLettered, Engine, Notice, Ownership, PartitionId, Timer, Write, WriteError, WriteErrorKind,
+    WriteId, WriteKind, memory,
 };
-use crate::dead_letter::Account;
-use crate::record::Headers;
+use crate::dead_letter::{Account, SPRING_MARK};
+use crate::record::{Headers, Source};
 use crate::time::Time;
 use crate::verdict::{Output, Reason};
 
@@ -26,6 +28,15 @@ pub(super) struct Writes {
     pub pending: Slab<Pending>,
     pub report_at: Time,
     create_at: Time,
+    /// By topic, as they were at the start.
+    pub partition_counts: BTreeMap<Arc<str>, usize>,
+}
+
+impl Writes {
+    /// Spring keeps a record's partition, if the topic has one of that number.
+    pub fn same_partition(&self, topic: &str, number: i32) -> Option<i32> {
+        Some(number).filter(|_| self.partition_counts.get(topic).is_some_and(|&count| (number as usize) < count))
+    }
 }
 
 pub(super) struct Pending {
@@ -89,6 +100,11 @@ impl Engine {
         &self.writes.pending[id.0].write
     }
 
+    /// The partition that a write's record was read from, while it is owned.
+    pub fn partition_of_write(&self, id: WriteId) -> Option<PartitionId> {
+        self.partition_of(self.writes.pending[id.0].record.ownership)
+    }
+
     pub(super) fn emit(&mut self, record: CallId, outputs: &[Output]) {
         let partition = self.partitions.expect(record.ownership);
         let source = partition.origin(record.entry);
@@ -96,6 +112,7 @@ impl Engine {
             source,
             kind: WriteKind::Output,
             topic: output.topic.clone(),
+            partition: None,
             payload: output.payload(),
             added: Headers::default(),
         };
@@ -115,14 +132,20 @@ impl Engine {
             first_error: &trouble.failures.as_ref().map_or(&incident.failure, |(first, _)| first).error,
             first_failure: trouble.history.first_failure,
         };
-        let (added, source) = (account.headers(), partition.origin(record.entry));
-        let topic = self.plan.topics[partition.id.topic].policy.ladder(rule).dead_letter_topic.clone();
-        let write =
-            Write { kind: WriteKind::DeadLetter, source, topic, payload: incident.delivery.record.payload, added };
+        let (added, source, plan) =
+            (account.headers(), partition.origin(record.entry), &self.plan.topics[partition.topic]);
+        let (topic, payload) =
+            (plan.policy.ladder(rule).dead_letter_topic.clone(), incident.delivery.record.payload.clone());
+        let mut write = Write { kind: WriteKind::DeadLetter, source, topic, partition: None, payload, added };
+        if plan.is_tiered || plan.has_recoverer_headers {
+            write.payload = self.with_springs_headers(record, &incident.delivery, &incident.failure);
+            write.partition = self.writes.same_partition(&write.topic, incident.delivery.source.partition);
+            write.added.push(SPRING_MARK.as_bytes(), Some(b"true"));
+        }
         self.start_writes(record, [write].into_iter());
     }
 
-    fn start_writes(&mut self, record: CallId, writes: impl ExactSizeIterator<Item = Write>) {
+    pub(super) fn start_writes(&mut self, record: CallId, writes: impl ExactSizeIterator<Item = Write>) {
         let count = writes.len() as u32;
         self.partitions.expect(record.ownership).enter(record.entry, Phase::Writing(count), self.now);
         for write in writes {
@@ -232,6 +255,10 @@ impl Engine {
             partition.schedule(&mut self.runnable);
             return false;
         }
+        if matches!(self.writes.pending[id.0].write.kind, WriteKind::Hop | WriteKind::Request) {
+            self.finish(record);
+            return true;
+        }
         let Some(((reason, _), attempts)) =
             entry.trouble.as_ref().and_then(|it| Some((it.given_up?, it.last_attempt())))
         else {
@@ -266,12 +293,24 @@ impl Engine {
 
     pub(super) fn report_failed_write(&mut self, id: WriteId, error: WriteError) {
         self.counters.write_failures += 1;
+        let write = &mut self.writes.pending[id.0].write;
+        // The topic may have come back with fewer partitions.
+        if error.kind == WriteErrorKind::Missing && write.kind != WriteKind::Request {
+            write.partition = None;
+            self.writes.partition_counts.remove(&write.topic);
+        }
         let Pending { record, write: Write { kind, source: (id, offset), ref topic, .. }, .. } =
             self.writes.pending[id.0];
         let (topic, source) = (topic.clone(), self.partitions.expect(record.ownership).source.clone());
-        let source = self.shares.as_mut().map_or(source, |shares| shares.source(&self.plan, id));
+        let source = match &mut self.shares {
+            Some(shares) => shares.source(&self.plan, id),
+            None if id.topic < self.plan.topics.len() && *source.topic != *self.plan.topics[id.topic].name => {
+                Arc::new(Source::new("", self.plan.topics[id.topic].name.clone(), 0, id.partition))
+            }
+            None => source,
+        };
         // A transactional producer lets the broker create no topic, since it also writes dead letters.
-        if error.kind == WriteErrorKind::Missing && (kind == WriteKind::DeadLetter || self.transactions.is_some()) {
+        if error.kind == WriteErrorKind::Missing && (kind != WriteKind::Output || self.transactions.is_some()) {
             self.ask_for_topics();
         }
         if self.now >= self.writes.report_at {

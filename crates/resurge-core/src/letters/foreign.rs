@@ -22,20 +22,17 @@ pub(super) fn marked_by(name: &[u8]) -> Option<Format> {
     prefixes.into_iter().find(|(prefix, _)| name.starts_with(prefix)).map(|(_, format)| format)
 }
 
-/// Whether the tool added a header of this name. Left on a redriven record, Spring's would count its old attempts.
-pub(super) fn is_added(format: Format, name: &[u8]) -> bool {
-    let spring = [
-        "kafka_dlt-",
-        "kafka_exception-",
-        "kafka_key-exception-",
-        "kafka_original-",
-        "retry_topic-",
-        "kafka_deliveryAttempt",
-    ];
-    match format {
-        Format::Spring | Format::SpringRetry => spring.iter().any(|prefix| name.starts_with(prefix.as_bytes())),
-        other => marked_by(name) == Some(other),
-    }
+fn last<'a>(payload: &'a Payload, prefix: &str, name: &str) -> Option<&'a [u8]> {
+    let is_named = |own: &[u8]| own.strip_prefix(prefix.as_bytes()) == Some(name.as_bytes());
+    payload.headers().filter(|header| is_named(header.name)).last()?.value
+}
+
+/// The class and the message of the exception that Spring's headers of this family name.
+pub(crate) fn spring_error<'a>(payload: &'a Payload, prefix: &str) -> Thrown<'a> {
+    let either = |name: &str| last(payload, prefix, &name["key-".len()..]).or_else(|| last(payload, prefix, name));
+    let error = last(payload, prefix, "exception-cause-fqcn").or_else(|| either("key-exception-fqcn"));
+    let message = either("key-exception-message").map(without_wrapper);
+    either("key-exception-stacktrace").and_then(root_cause).unwrap_or((error, message))
 }
 
 pub(super) fn read(format: Format, payload: &Payload) -> Account<'_> {
@@ -47,10 +44,7 @@ pub(super) fn read(format: Format, payload: &Payload) -> Account<'_> {
         Format::Broker => "__dlq.errors.",
         Format::Resurge | Format::Unknown => return Account { error: "Unknown".into(), ..Account::default() },
     };
-    let get = |name: &str| {
-        let is_named = |own: &[u8]| own.strip_prefix(prefix.as_bytes()) == Some(name.as_bytes());
-        payload.headers().filter(|header| is_named(header.name)).last()?.value
-    };
+    let get = |name: &str| last(payload, prefix, name);
     let mut account = Account {
         topic: text(get("topic")),
         partition: number(get("partition")),
@@ -77,9 +71,8 @@ pub(super) fn read(format: Format, payload: &Payload) -> Account<'_> {
             // It counts the attempt that would have come next.
             account.attempts =
                 int(payload.header("retry_topic-attempts")).and_then(|next| u32::try_from(next).ok()?.checked_sub(1));
-            let either = |name: &str| get(&name["key-".len()..]).or_else(|| get(name));
-            let error = get("exception-cause-fqcn").or_else(|| either("key-exception-fqcn"));
-            (error, either("key-exception-message").map(without_wrapper), either("key-exception-stacktrace"))
+            let (error, message) = spring_error(payload, prefix);
+            (error, message, None)
         }
     };
     let (error, message) = trace.and_then(root_cause).unwrap_or((error, message));

@@ -15,10 +15,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::control::Position;
-use crate::dead_letter::is_added;
+use crate::dead_letter::{SPRING_MARK, is_added};
 use crate::record::{Fetched, Header, Payload};
 pub use cause::{Cause, CauseId};
 pub use export::LINE_BYTES_MAX;
+pub(crate) use foreign::spring_error;
 pub use redrive::{Outcomes, Pace};
 pub use selection::Selection;
 pub use states::{Change, Marks, Note, State, States};
@@ -135,7 +136,7 @@ fn text(value: Option<&[u8]>) -> Option<Cow<'_, str>> {
     value.map(|bytes| str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed))
 }
 
-fn number<N: std::str::FromStr>(value: Option<&[u8]>) -> Option<N> {
+pub(crate) fn number<N: std::str::FromStr>(value: Option<&[u8]>) -> Option<N> {
     str::from_utf8(value?).ok()?.parse().ok()
 }
 
@@ -174,8 +175,14 @@ impl<'a> Letter<'a> {
                 None => format = foreign::marked_by(name).unwrap_or(format),
             }
         }
-        if format != Format::Resurge {
-            account = foreign::read(format, &record.payload);
+        match format {
+            Format::Resurge => {}
+            // Spring copies the headers by which a hop says that it was redriven.
+            Format::SpringRetry => {
+                account =
+                    Account { redrives: account.redrives, run: account.run, ..foreign::read(format, &record.payload) }
+            }
+            _ => account = foreign::read(format, &record.payload),
         }
         account.redrives = account.redrives.saturating_add(redriven);
         let state = State::unmarked(account.redrives);
@@ -197,17 +204,25 @@ impl<'a> Letter<'a> {
         })
     }
 
-    fn is_added(&self, name: &[u8]) -> bool {
-        if self.format == Format::Resurge { is_added(name) } else { foreign::is_added(self.format, name) }
+    fn is_added(&self) -> impl Fn(&Header<'_>) -> bool + use<> {
+        let (format, last) = (self.format, self.payload.headers().last());
+        let has_springs = last.is_some_and(|header| header.name == SPRING_MARK.as_bytes());
+        move |header| match format {
+            Format::Spring | Format::SpringRetry => crate::spring::is_added(header.name),
+            Format::Resurge if has_springs => crate::spring::is_added(header.name),
+            Format::Resurge => is_added(header.name),
+            other => foreign::marked_by(header.name) == Some(other),
+        }
     }
 
     /// The headers that its record had in the source.
     pub fn own_headers(&self) -> impl Iterator<Item = Header<'a>> {
-        self.payload.headers().filter(|header| !self.is_added(header.name))
+        let is_added = self.is_added();
+        self.payload.headers().filter(move |header| !is_added(header))
     }
 
     /// The headers that say why it is a dead letter.
     pub fn added_headers(&self) -> impl Iterator<Item = Header<'a>> {
-        self.payload.headers().filter(|header| self.is_added(header.name))
+        self.payload.headers().filter(self.is_added())
     }
 }

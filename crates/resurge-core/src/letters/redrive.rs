@@ -7,8 +7,9 @@ use serde::Serialize;
 use super::{Account, Format, Letter};
 use crate::dead_letter::ERROR_BYTES_MAX;
 use crate::journal::{Entry, Parked, Request};
-use crate::record::Redrive;
+use crate::record::{Headers, Redrive, Source};
 use crate::settings::Rate;
+use crate::spring::redrive_headers;
 use crate::time::Time;
 
 /// A redrive never has more than this many with a running group, so that the group's own failures can still be parked.
@@ -18,42 +19,54 @@ const PENDING_MAX: u64 = 100_000;
 const CATCH_UP: Duration = Duration::from_millis(50);
 
 impl Letter<'_> {
-    /// Whether resurge wrote it for this group, with all that a redrive needs.
+    /// Whether resurge or Spring wrote it for this group, with all that a redrive needs.
     pub fn is_of(&self, group: &str) -> bool {
-        let Account { partition, offset, .. } = self.account;
-        self.format == Format::Resurge
-            && self.account.group.as_deref() == Some(group)
-            && self.identity().is_some()
-            && partition >= Some(0)
-            && offset.is_some_and(|offset| (0..i64::MAX).contains(&offset))
+        let Account { partition, offset, group: own, .. } = &self.account;
+        let is_ours = match self.format {
+            Format::Resurge => own.as_deref() == Some(group) && self.identity().is_some(),
+            Format::Spring | Format::SpringRetry => own.as_deref().is_none_or(|own| own == group),
+            _ => false,
+        };
+        is_ours && *partition >= Some(0) && offset.is_some_and(|offset| (0..i64::MAX).contains(&offset))
+    }
+
+    fn with_redrive<T>(&self, run: u64, make: impl FnOnce(Redrive<&str>) -> T) -> T {
+        let account = &self.account;
+        let first_error = account.first_error.as_ref().unwrap_or(&account.error);
+        make(Redrive {
+            count: account.redrives.saturating_add(1),
+            run,
+            partition: account.partition.unwrap_or(0),
+            first_failure: account.first_failure.unwrap_or(self.time.max(0) as u64),
+            first_error: &first_error[..first_error.floor_char_boundary(ERROR_BYTES_MAX)]
+                .replace(char::is_control, " "),
+        })
     }
 
     /// The entry that sends it back to its group, for which [`Letter::is_of`] holds.
-    pub fn request(&self, addressee: u64, run: u64, is_share: bool) -> Vec<u8> {
-        let account = &self.account;
-        let first_error = account.first_error.as_ref().unwrap_or(&account.error);
-        let first_error =
-            first_error[..first_error.floor_char_boundary(ERROR_BYTES_MAX)].replace(char::is_control, " ");
-        let partition = account.partition.unwrap_or(0);
-        let redrive = Redrive {
-            count: account.redrives.saturating_add(1),
-            run,
-            partition,
-            first_failure: account.first_failure.unwrap_or(self.time.max(0) as u64),
-            first_error: &*first_error,
-        };
-        let parked = Parked {
-            replaces: None,
-            source: self.identity().unwrap_or(0),
-            offset: account.offset.unwrap_or(0),
-            timestamp: account.timestamp.unwrap_or(-1),
-            redrive: Some(redrive),
-            failed: None,
-            errors: None,
-        };
-        let request =
-            Request { addressee, stand_in: None, withdraws: None, partition, delivery_count: is_share.into(), parked };
-        Entry::Request(request).encode(Time::EPOCH)
+    ///
+    /// `source` is its source as it is now, which gives a letter of Spring's its idempotency key.
+    pub fn request(&self, source: &Source, addressee: u64, run: u64, is_share: bool) -> Vec<u8> {
+        self.with_redrive(run, |redrive| {
+            let parked = Parked {
+                replaces: None,
+                source: self.identity().unwrap_or(source.identity),
+                offset: self.account.offset.unwrap_or(0),
+                timestamp: self.account.timestamp.unwrap_or(-1),
+                redrive: Some(redrive),
+                failed: None,
+                errors: None,
+            };
+            let (partition, delivery_count) = (redrive.partition, is_share.into());
+            let request = Request { addressee, stand_in: None, withdraws: None, partition, delivery_count, parked };
+            Entry::Request(request).encode(Time::EPOCH)
+        })
+    }
+
+    /// The headers of the hop that sends it back to its group's first tier.
+    pub fn hop_headers(&self, source: &Source, (group, is_append_time): (&str, bool), run: u64, now: Time) -> Headers {
+        let delivery = self.delivery(&source.topic, group);
+        self.with_redrive(run, |redrive| redrive_headers(&delivery, (group, is_append_time), redrive, now))
     }
 }
 
@@ -77,7 +90,8 @@ impl Outcomes {
     /// Of `sent` records, these many still wait, those that are held included, and these have a new dead letter.
     pub fn new(sent: u64, (waiting, held): (u64, u64), failed_again: u64) -> Self {
         // A crash can give a record two dead letters, and one is stored before its record stops waiting.
-        let ended = sent.saturating_sub(waiting);
+        let waiting = waiting.min(sent);
+        let (ended, held) = (sent - waiting, held.min(waiting));
         let failed_again = failed_again.min(ended);
         Self { succeeded: ended - failed_again, failed_again, held, saved: 0, pending: waiting - held }
     }

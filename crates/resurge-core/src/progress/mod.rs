@@ -152,6 +152,13 @@ pub fn fingerprint(topic_id: u128) -> u32 {
 }
 
 impl ProgressMap {
+    /// What any program's commit comes to, with the time of writing if resurge wrote it. Times stay the writer's.
+    pub fn of(commit: &crate::engine::Commit) -> (Self, Option<Time>) {
+        let plain = (Self { end: commit.offset, ..Self::default() }, None);
+        Self::decode_dated(commit.offset, &commit.metadata, Time::MAX)
+            .map_or(plain, |(map, written)| (map, Some(written)))
+    }
+
     /// Crashes aren't counted beyond this.
     pub const CRASHES_MAX: u8 = (1 << CRASHES_BITS) - 1;
 

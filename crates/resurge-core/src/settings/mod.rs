@@ -1,6 +1,7 @@
 //! The settings as users write them. [`crate::plan::Plan`] checks them and fills in the defaults.
 
 pub(crate) mod kafka;
+mod spring;
 pub mod units;
 
 use std::collections::BTreeMap;
@@ -13,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::secrets::Secret;
 use crate::verdict::Verdict;
+pub use spring::{Groups, LetterHeaders, Reuse, Spring, Suffix};
 pub use units::Rate;
 
 /// Everything in `resurge.toml`. Limits are per process.
@@ -185,6 +187,8 @@ pub enum Layout {
     Journal,
     /// In place, with no retry topic.
     None,
+    /// In the retry topics of Spring's `@RetryableTopic`, one for each delay. It brings Spring's defaults.
+    Spring,
 }
 
 /// `[handler]`. The library reads `timeout`, `rate` and `batch`; the rest describes the binary's handlers.
@@ -299,6 +303,10 @@ with_retry_settings! {
         pub park_after: Option<Duration>,
         /// The most records that this process parks. Default: 1,000,000.
         pub max_parked: Option<usize>,
+        /// Spring's retry topics that are read and never written, so that what waits there is finished.
+        pub drain: Vec<String>,
+        /// How Spring has named its retry topics and their groups.
+        pub spring: Spring,
     }
 }
 
@@ -321,6 +329,11 @@ impl Retry {
     /// Sets the most records that this process parks.
     pub fn max_parked(self, records: usize) -> Self {
         Self { max_parked: Some(records), ..self }
+    }
+
+    /// Names Spring's retry topics to finish.
+    pub fn drain(self, tiers: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { drain: tiers.into_iter().map(Into::into).collect(), ..self }
     }
 }
 
@@ -368,6 +381,8 @@ pub struct DeadLetter {
     /// The part of a topic's last 1,000 records, from 0 to 1, above which it pauses rather than write another.
     #[serde(deserialize_with = "units::some_percentage")]
     pub limit: Option<f64>,
+    /// Which headers a dead letter gets beside resurge's. Default: none.
+    pub headers: Option<LetterHeaders>,
 }
 
 /// `[share]`: settings that the brokers keep for the whole group.

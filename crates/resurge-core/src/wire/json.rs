@@ -22,7 +22,7 @@ pub fn write_record(id: u64, delivery: &Delivery, line: &mut Vec<u8>) {
     if *delivery_count > 0 {
         write_number(line, ",\"delivery_count\":", *delivery_count);
     }
-    if source.redrive.is_some() {
+    if source.redrives() > 0 {
         write_number(line, ",\"redrives\":", source.redrives());
     }
     write_bytes(line, ",\"idempotency_key", Some(source.idempotency_key(record).as_bytes()));

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use resurge_core::control::{Command, Target};
-use resurge_core::engine::{Commit, PartitionId, PartitionStatus};
+use resurge_core::engine::{Commit, PartitionId, PartitionStatus, Status};
 use resurge_core::plan::{Plan, TopicPlan};
 use resurge_core::policy::{History, Ladder};
 use resurge_core::progress::{ProgressMap, Standing};
@@ -60,6 +60,8 @@ pub(super) struct Partition {
     /// The commit that its owner took over from.
     pub inherited: Option<ProgressMap>,
     pub expects_late_commit: bool,
+    /// In a tier, the hops that no commit covers, each with its record.
+    pub hops: BTreeMap<i64, Position>,
     pub journal: Journal,
     lanes: BTreeMap<Vec<u8>, usize>,
     disruptions: u32,
@@ -93,6 +95,11 @@ pub(super) struct Record {
     pub key: Option<usize>,
     /// Whether an operator has skipped it.
     pub is_skipped: bool,
+    /// How many of its hops no commit covers.
+    pub hops: usize,
+    pub was_forwarded: bool,
+    /// Whether a fault may have given it a second copy, which goes through the tiers by itself.
+    pub is_doubled: bool,
     pub ended: Option<Time>,
     /// Whether nothing more is owed to it: it was deleted, or lies before the group's start.
     pub is_void: bool,
@@ -164,6 +171,7 @@ impl<'a> Facts<'a> {
         }
         let disruptions = Some(self.partitions[&position.partition].disruptions);
         self.conditions.maps_overflow
+            || self.records[&position].is_doubled
             || self.records[&position].call.as_ref().is_none_or(|call| call.disruptions != disruptions)
     }
 
@@ -198,14 +206,24 @@ impl<'a> Facts<'a> {
 
     pub fn has_moved_since_first_failure(&self, position: Position) -> bool {
         self.custody.is_some()
+            || self.records[&position].was_forwarded
             || self.records[&position].assignments_at_first_failure != self.partitions[&position.partition].assignments
+    }
+
+    /// Whether a member could start another call. One that waits to be named takes a place too.
+    pub fn has_room(&self, status: &Status) -> bool {
+        let is_crowded_out =
+            |it: &PartitionStatus| it.problem.as_ref().is_some_and(|problem| problem.contains("`concurrency`"));
+        status.partitions.iter().map(|it| it.running).sum::<usize>() < self.conditions.plan.settings.concurrency
+            && !status.partitions.iter().any(is_crowded_out)
     }
 
     pub fn partition_of(&self, status: &PartitionStatus) -> PartitionId {
         let is_named = |topic: &TopicPlan| {
             *topic.name == status.topic || topic.journal.as_ref().is_some_and(|it| *it.topic == status.topic)
         };
-        let topic = self.conditions.plan.topics.iter().position(is_named);
+        let topic =
+            self.conditions.plan.topics.iter().position(is_named).or(self.conditions.plan.index_of(&status.topic));
         PartitionId { topic: topic.expect("a member reads only the plan's topics"), partition: status.partition }
     }
 
@@ -235,7 +253,24 @@ impl<'a> Facts<'a> {
         }
     }
 
+    /// The hops that the commit which is being judged newly covers, each with its record.
+    pub fn covered_hops(&self, id: PartitionId) -> impl Iterator<Item = (i64, Position)> + '_ {
+        let hops = self.partitions.get(&id).into_iter().flat_map(|partition| &partition.hops);
+        hops.map(|(&offset, &record)| (offset, record))
+            .filter(|(offset, _)| self.incoming.as_ref().is_some_and(|map| map.covers(*offset)))
+    }
+
+    /// What befalls a tier's partition may concern any record of its source.
+    fn apply_to_source(&mut self, event: &Event) {
+        let (Event::Assigned(_, id) | Event::Disrupted(id)) = event else { return };
+        let Some(tier) = self.conditions.plan.tier(id.topic) else { return };
+        for (_, partition) in self.partitions.iter_mut().filter(|(other, _)| other.topic == tier.source) {
+            *if let Event::Assigned(..) = event { &mut partition.assignments } else { &mut partition.disruptions } += 1;
+        }
+    }
+
     pub fn apply(&mut self, now: Time, event: &Event) {
+        self.apply_to_source(event);
         if let Some(publications) = &mut self.publications {
             let lane = if let Event::Published(position, _) = event { self.records[position].lane } else { None };
             publications.apply(event, lane.map(|(lane, _)| lane));
@@ -258,8 +293,10 @@ impl<'a> Facts<'a> {
                 self.partition(id).is_new = has_begun;
             }
             Event::Assigned(member, id) => {
-                if self.guards.get(&(member, id.topic)).is_some_and(|guard| guard.is_open) {
-                    let own = self.records.iter_mut().filter(|(position, _)| position.partition == id);
+                let source = self.conditions.plan.source_of(id.topic);
+                if self.guards.get(&(member, source)).is_some_and(|guard| guard.is_open) {
+                    let is_own = |other: PartitionId| other == id || (source != id.topic && other.topic == source);
+                    let own = self.records.iter_mut().filter(|(position, _)| is_own(position.partition));
                     own.for_each(|(_, record)| record.is_recounted |= record.call.is_some());
                 }
                 let partition = self.partition(id);
@@ -269,8 +306,15 @@ impl<'a> Facts<'a> {
                 let holes = partition.commit.iter().flat_map(|map| &map.holes).map(|hole| (hole.offset, hole.failed));
                 let all = holes.chain(partition.journal.parked.iter().map(|(&offset, &failed)| (offset, failed)));
                 let named = all.filter(|(_, failed)| matches!(failed, Some((_, Standing::Named { .. }))));
-                for offset in named.map(|(offset, _)| offset).collect::<Vec<_>>() {
-                    self.die(now, Position { partition: id, offset });
+                let record_at = |offset| {
+                    partition
+                        .hops
+                        .get(&offset)
+                        .copied()
+                        .or((source == id.topic).then_some(Position { partition: id, offset }))
+                };
+                for position in named.filter_map(|(offset, _)| record_at(offset)).collect::<Vec<_>>() {
+                    self.die(now, position);
                 }
             }
             Event::CallStarted(member, position, attempt) => self.start_call(now, member, position, attempt),
@@ -283,7 +327,20 @@ impl<'a> Facts<'a> {
                 }
             }
             Event::DeadLettered(position, ..) | Event::Skipped(position, _) => self.end(now, position),
+            Event::Forwarded(position, hop, _) => {
+                let is_disturbed = self.is_disturbed(position);
+                let record = self.record(position);
+                (record.hops, record.was_forwarded) = (record.hops + 1, true);
+                record.is_doubled |= is_disturbed;
+                let partition = self.partition(hop.partition);
+                partition.hops.insert(hop.offset, position);
+                partition.last_activity = now;
+            }
             Event::Committed(id, _) => {
+                for (offset, position) in self.covered_hops(id).collect::<Vec<_>>() {
+                    self.partition(id).hops.remove(&offset);
+                    self.record(position).hops -= 1;
+                }
                 let commit = self.incoming.take();
                 let partition = self.partition(id);
                 (partition.commit, partition.expects_late_commit) = (commit, false);
@@ -295,8 +352,7 @@ impl<'a> Facts<'a> {
                 self.partitions.values_mut().for_each(|partition| partition.free_at = None);
             }
             Event::Observed(_, ref status, _) => {
-                let has_room = status.partitions.iter().map(|it| it.running).sum::<usize>()
-                    < self.conditions.plan.settings.concurrency;
+                let has_room = self.has_room(status);
                 for observed in &status.partitions {
                     let is_free = has_room && observed.problem.is_none() && now > self.faulty_until;
                     self.partition(self.partition_of(observed)).free_at = is_free.then_some(now);
@@ -373,6 +429,9 @@ impl<'a> Facts<'a> {
             lane,
             key,
             is_skipped: false,
+            hops: 0,
+            was_forwarded: false,
+            is_doubled: false,
             ended: None,
             is_void: false,
             is_passable: false,
@@ -426,7 +485,7 @@ impl<'a> Facts<'a> {
     fn start_call(&mut self, now: Time, member: MemberId, position: Position, attempt: u32) {
         let (is_disturbed, is_zombie) =
             (self.is_disturbed(position) || self.may_have_restarted(position), self.ousted.contains_key(&member));
-        let is_first = self.record(position).call.is_none();
+        let (is_first, has_tiers) = (self.record(position).call.is_none(), !self.conditions.plan.tiers.is_empty());
         let partition = self.partition(position.partition);
         (partition.has_had_calls, partition.last_activity) = (true, now);
         if is_first {
@@ -434,6 +493,8 @@ impl<'a> Facts<'a> {
         }
         let (disruptions, assignments) = (Some(partition.disruptions), partition.assignments);
         let record = self.record(position);
+        // The hop of an earlier call may be stored, or on its way.
+        record.is_doubled |= has_tiers && (is_zombie || (is_disturbed && record.first_failure.is_some()));
         if is_zombie {
             record.is_passable = true;
             record.call.iter_mut().for_each(|call| call.disruptions = None);
@@ -529,21 +590,33 @@ impl<'a> Facts<'a> {
             }
             Verdict::Ok | Verdict::Stop => {}
         }
+        if ladder.is_tiered {
+            // A hop has only its attempts, which then decide the delay.
+            record.backoffs = 0;
+        }
         record.is_passable |= record.was_invalid || record.was_exhausted || record.deadline.is_some();
 
         let asked = after.filter(|wait| !wait.is_zero());
         match (verdict, asked) {
             _ if is_zombie => now,
             (Verdict::Ok | Verdict::Stop | Verdict::Invalid, _) => now,
-            (Verdict::Transient, None) if record.immediates < ladder.immediate => {
+            (Verdict::Transient, None)
+                if record.immediates < ladder.immediate || (ladder.is_tiered && ladder.immediate > 0) =>
+            {
                 record.immediates += 1;
                 now
             }
             (Verdict::Later, Some(_)) if deadline_has_moved => now,
             (Verdict::Later, Some(wait)) => (now + wait).min(record.first_failure.unwrap_or(now) + ladder.deadline),
             _ => {
+                let attempt = record.call.as_ref().map_or(1, |call| call.attempt);
+                if ladder.is_tiered && matches!(verdict, Verdict::Transient | Verdict::Retry) {
+                    // A last attempt that is given back waits as the one before it did.
+                    record.backoffs = (attempt.min(ladder.attempts - 1) as i32 - 1).max(0);
+                }
                 let delay = (ladder.initial.as_secs_f64() * ladder.multiplier.powi(record.backoffs.min(64)))
                     .min(ladder.max.as_secs_f64());
+                let delay = if ladder.is_tiered { ladder.delay(record.backoffs as u32).as_secs_f64() } else { delay };
                 record.backoffs += 1;
                 now + Duration::from_secs_f64(delay * (1.0 - ladder.jitter))
                     .max(asked.unwrap_or_default().min(ladder.max))
@@ -554,8 +627,7 @@ impl<'a> Facts<'a> {
 
 /// A commit as a new owner would take it. Times in it stay as the writer's clock had them.
 pub(super) fn decode(commit: &Commit) -> ProgressMap {
-    let plain = ProgressMap { end: commit.offset, ..ProgressMap::default() };
-    ProgressMap::decode(commit.offset, &commit.metadata, Time::MAX).unwrap_or(plain)
+    ProgressMap::of(commit).0
 }
 
 /// What a commit says of a record's failures.

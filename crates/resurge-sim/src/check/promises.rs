@@ -74,9 +74,21 @@ pub(super) fn no_loss(facts: &Facts<'_>, _: Time, event: Option<&Event>) -> Chec
             for position in unended(facts, *partition).take_while(|position| position.offset < map.end) {
                 require!(
                     !covers(map, position.offset)
-                        || facts.partitions[partition].journal.parked.contains_key(&position.offset),
+                        || facts.partitions[partition].journal.parked.contains_key(&position.offset)
+                        || facts.records[&position].hops > 0,
                     position,
                     "is committed, and is neither handled, dead-lettered nor parked"
+                );
+            }
+            let covered = Vec::from_iter(facts.covered_hops(*partition).map(|(_, position)| position));
+            for position in &covered {
+                let (record, source) = (&facts.records[position], &facts.partitions[&position.partition]);
+                let is_kept = record.hops > covered.iter().filter(|other| *other == position).count()
+                    || source.commit.as_ref().is_none_or(|map| !covers(map, position.offset));
+                require!(
+                    is_kept || record.ended.is_some(),
+                    *position,
+                    "leaves its last tier, and is neither handled nor dead-lettered"
                 );
             }
         }
@@ -161,7 +173,9 @@ pub(super) fn bounded_attempts(facts: &Facts<'_>, _: Time, event: Option<&Event>
     let committed = failure_in(&facts.partitions[&position.partition].commit, position.offset)
         .map_or(0, |(history, _)| history.attempts);
     let is_open = |(&(_, topic), guard): (&(_, usize), &Guard)| topic == position.partition.topic && guard.is_open;
-    let is_recounted = facts.records[&position].is_recounted || facts.guards.iter().any(is_open);
+    let is_recounted = facts.records[&position].is_recounted
+        || facts.records[&position].is_doubled
+        || facts.guards.iter().any(is_open);
     // A record that the source has deleted comes back from the journal, as that last had it.
     if is_recounted || (facts.records[&position].is_void && facts.is_disturbed(position)) {
         return Ok(());
@@ -203,6 +217,8 @@ pub(super) fn never_early(facts: &Facts<'_>, now: Time, event: Option<&Event>) -
     let due = match (&facts.records[&position].call, inherited) {
         // The broker delivers a released record again at once.
         _ if facts.deliveries(position).is_some()
+            || facts.records[&position].is_doubled
+            || (clocks_differ && !facts.conditions.plan.tiers.is_empty())
             || facts.may_have_restarted(position)
             || (clocks_differ && (is_disturbed || facts.has_moved_since_call(position))) =>
         {
@@ -248,8 +264,7 @@ pub(super) fn no_bystanders(facts: &Facts<'_>, now: Time, event: Option<&Event>)
             require!(failures >= 3 || is_inherited, None, "m{member} holds everything up over {failures} failures");
         }
         Some(Event::Observed(_, status, _)) if facts.conditions.plan.rates.is_empty() && facts.custody.is_none() => {
-            let has_room = status.partitions.iter().map(|it| it.running).sum::<usize>()
-                < facts.conditions.plan.settings.concurrency;
+            let has_room = facts.has_room(status);
             for id in
                 status.partitions.iter().filter(|it| has_room && it.problem.is_none()).map(|it| facts.partition_of(it))
             {
@@ -259,7 +274,10 @@ pub(super) fn no_bystanders(facts: &Facts<'_>, now: Time, event: Option<&Event>)
                 let is_in_line = |position: &Position| {
                     facts.records[position].call.is_none() && intake.is_some_and(|(_, offset)| offset < position.offset)
                 };
-                for position in unended(facts, id).filter(|position| !is_in_line(position)) {
+                // A retry also waits for its hop to be written, and for its tier's owner.
+                let is_here =
+                    |it: &Position| facts.conditions.plan.tiers.is_empty() || facts.records[it].first_failure.is_none();
+                for position in unended(facts, id).filter(|position| !is_in_line(position) && is_here(position)) {
                     let is_passed_over = runnable_since(facts, position)
                         .is_some_and(|since| since.max(free_at) + QUIET <= now && since <= free_at);
                     require!(!is_passed_over, position, "waits, though its key is free and so is its member");
@@ -321,8 +339,11 @@ pub(super) fn clean_hand_over(facts: &Facts<'_>, _: Time, event: Option<&Event>)
         );
         let partition = &facts.partitions[&position.partition];
         let is_committed = partition.commit.as_ref().is_some_and(|map| covers(map, position.offset));
+        // An old commit that lands late may uncover a hop again.
+        let record = &facts.records[&position];
+        let is_in_tier = record.hops > 0 || (record.was_forwarded && facts.is_disturbed(position));
         require!(
-            !is_committed || partition.journal.parked.contains_key(&position.offset),
+            !is_committed || partition.journal.parked.contains_key(&position.offset) || is_in_tier,
             position,
             "runs again, though it is committed"
         );
@@ -358,6 +379,9 @@ pub(super) fn bounded_memory(facts: &Facts<'_>, _: Time, event: Option<&Event>) 
 
 pub(super) fn faithful_copies(facts: &Facts<'_>, _: Time, event: Option<&Event>) -> Checked {
     match (event, facts.change.parks) {
+        (Some(Event::Forwarded(position, _, copy)), _) => {
+            require!(*copy == facts.records[position].payload, *position, "differs from its hop");
+        }
         (Some(Event::DeadLettered(position, _, copy)), _) => {
             require!(*copy == facts.records[position].payload, *position, "differs from its dead letter");
         }
@@ -391,7 +415,8 @@ pub(super) fn never_silently_stuck(facts: &Facts<'_>, now: Time, event: Option<&
             for observed in status.partitions.iter().filter(|it| it.unfinished + it.parked > 0 && it.running == 0) {
                 let id = facts.partition_of(observed);
                 // A retry topic's partition has records of any source partition.
-                let mut related = facts.partitions.iter().filter(|(other, _)| **other == id || facts.custody.is_some());
+                let is_mixed = facts.custody.is_some() || facts.conditions.plan.tier(id.topic).is_some();
+                let mut related = facts.partitions.iter().filter(|(other, _)| **other == id || is_mixed);
                 let has_moved = related.any(|(_, partition)| partition.last_activity + QUIET > now);
                 let is_explained = observed.problem.is_some() || !observed.delayed.is_empty();
                 require!(

@@ -45,9 +45,10 @@ impl Publications {
 }
 
 /// Whether no owner will call it again.
-fn is_final(facts: &Facts<'_>, Position { partition, offset }: Position) -> bool {
+fn is_final(facts: &Facts<'_>, position @ Position { partition, offset }: Position) -> bool {
     let partition = &facts.partitions[&partition];
-    partition.commit.as_ref().is_some_and(|map| covers(map, offset)) && !partition.journal.parked.contains_key(&offset)
+    let waits = partition.journal.parked.contains_key(&offset) || facts.records[&position].hops > 0;
+    partition.commit.as_ref().is_some_and(|map| covers(map, offset)) && !waits
 }
 
 /// A record's outputs or its dead letter are published once, whole, in key order, and with the commit that ends it.

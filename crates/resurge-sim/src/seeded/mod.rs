@@ -29,6 +29,9 @@ pub const EXACTLY_ONCE: u64 = 1_000_000_000_000;
 /// Those from this one on run in a share group instead.
 pub const SHARE: u64 = 2 * EXACTLY_ONCE;
 
+/// Those from this one on run under Spring's layout, every other one under exactly-once.
+pub const SPRING: u64 = 3 * EXACTLY_ONCE;
+
 /// How often dead members are replaced, and statuses read.
 const SUPERVISION_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -79,6 +82,8 @@ pub struct Totals {
     pub archived: u64,
     /// Stand-ins that were withdrawn.
     pub withdrawals: u64,
+    /// Hops stored in tiers.
+    pub hops: u64,
     /// Records that an operator redrove.
     pub redriven: u64,
     /// Those that were given up as an operator ordered.
@@ -102,6 +107,7 @@ impl Totals {
                         u64::from(matches!(Entry::decode(&record.payload, Time::MAX), Ok(Entry::Withdrawal(_))));
                 }
                 Event::Acquired(_, _, 2..) => self.redelivered += 1,
+                Event::Forwarded(..) => self.hops += 1,
                 Event::Redriven(..) => self.redriven += 1,
                 Event::Archived(_) => self.archived += 1,
                 Event::Published(..) => self.published += 1,
@@ -270,7 +276,8 @@ impl<'a> Play<'a> {
     }
 
     fn partition(&self, number: usize) -> PartitionId {
-        *self.world.broker.logs.keys().nth(number % self.world.broker.logs.len()).expect("it is in range")
+        let mut sources = self.world.broker.logs.keys().filter(|id| id.topic < self.plan.topics.len());
+        *sources.nth(number % sources.clone().count()).expect("it is in range")
     }
 
     fn cause(&mut self, happening: &Happening) {

@@ -8,12 +8,14 @@ use std::time::Duration;
 use resurge_core::plan::Plan;
 use resurge_core::progress::LENGTH_MAX;
 use resurge_core::record::{Headers, Payload};
-use resurge_core::settings::{GiveUp, GroupType, Guarantee, Layout, Ordering, Rate, Retry, Rule, Settings, Start};
+use resurge_core::settings::{
+    GiveUp, GroupType, Groups, Guarantee, Layout, LetterHeaders, Ordering, Rate, Retry, Reuse, Rule, Settings, Start,
+};
 use resurge_core::share::POLLERS;
 use resurge_core::verdict::Verdict;
 
 use super::handlers::{RULED_ERROR, Script, Trouble};
-use super::{EXACTLY_ONCE, SHARE};
+use super::{EXACTLY_ONCE, SHARE, SPRING};
 use crate::broker::Protocol;
 use crate::world::{Fault, Timing};
 
@@ -235,7 +237,7 @@ impl Scenario {
     pub fn draw(seed: u64) -> Self {
         let mut draw = Draw(
             fastrand::Rng::with_seed(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15)),
-            (EXACTLY_ONCE..SHARE).contains(&seed),
+            (EXACTLY_ONCE..SHARE).contains(&seed) || (seed >= SPRING && seed.is_multiple_of(2)),
         );
         let timing = Timing {
             latency: draw.one_of(&[0, 2, 30].map(Duration::from_millis)),
@@ -247,7 +249,7 @@ impl Scenario {
         let span = draw.millis(1000..=12_000);
         // Now and then, more records wait in one partition than its progress map holds.
         let is_crowded = seed % 1000 == 999;
-        let partition_counts: Vec<_> = match is_crowded {
+        let mut partition_counts: Vec<_> = match is_crowded {
             true => vec![1],
             false => (0..draw.one_of(&[1, 1, 2])).map(|_| draw.0.usize(1..=3)).collect(),
         };
@@ -267,9 +269,14 @@ impl Scenario {
             draw.records(count, keys, failing, span, record_bytes)
         };
 
-        let is_share = seed >= SHARE;
+        let is_share = (SHARE..SPRING).contains(&seed);
         if is_share {
             draw.share(&mut settings, is_crowded);
+        } else if seed >= SPRING {
+            (settings.retry.layout, settings.ordering) = (Some(Layout::Spring), Ordering::None);
+            settings.retry.spring.reuse = Some(draw.one_of(&[Reuse::Single, Reuse::Multiple]));
+            settings.retry.spring.groups = Some(Groups::Shared);
+            settings.dead_letter.headers = draw.percent(20).then_some(LetterHeaders::Spring);
         }
         let chance = draw.one_of(&[15, 40, 80]);
         let kinds: Vec<_> = (0..TROUBLE_KINDS[usize::from(draw.1)]).filter(|_| draw.percent(chance)).collect();
@@ -297,6 +304,7 @@ impl Scenario {
             Arc::new(plan)
         };
         let first = plan(&settings);
+        partition_counts.extend(first.tiers.iter().map(|_| draw.0.usize(1..=2)));
         let mended_plan = matches!(settings.retry.give_up, Some(GiveUp::Hold | GiveUp::Stop)).then(|| {
             settings.retry.give_up = Some(GiveUp::DeadLetter);
             plan(&settings)

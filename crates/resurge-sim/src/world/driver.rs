@@ -39,20 +39,19 @@ const BUSY_TIME_MAX: Duration = Duration::from_secs(5);
 const STEPS_PER_TURN_MAX: usize = 1_000_000;
 
 impl Member {
-    pub fn origin(&self, position: Position) -> Origin {
+    pub fn origin(&self, position: Position, partition: PartitionId) -> Origin {
         // A share group's record belongs to no partition that is owned.
-        let tenure = self.tenures.get(&position.partition).copied().filter(|_| !self.plan.settings.is_share());
-        Origin { position, tenure }
+        let tenure = self.tenures.get(&partition).copied().filter(|_| !self.plan.settings.is_share());
+        Origin { position, partition, tenure }
     }
 
     /// Whether it hasn't let go of the partition since.
     pub fn still_has(&self, origin: Origin) -> bool {
-        !self.has_ended && self.origin(origin.position).tenure == origin.tenure
+        !self.has_ended && self.origin(origin.position, origin.partition).tenure == origin.tenure
     }
 
     pub fn position(&self, delivery: &Delivery) -> Position {
-        let topic =
-            self.plan.topics.iter().position(|topic| topic.name == delivery.source.topic).expect("it is in the plan");
+        let topic = self.plan.index_of(&delivery.source.topic).expect("it is in the plan");
         Position {
             partition: PartitionId { topic, partition: delivery.source.partition },
             offset: delivery.record.offset,
@@ -106,7 +105,7 @@ impl<H: Handlers> World<H> {
     fn act(&mut self, member: MemberId, engine: &mut Engine) -> bool {
         for _ in 0..STEPS_PER_TURN_MAX {
             if let Some(call) = engine.poll_call() {
-                self.start_call(member, call);
+                self.start_call(member, engine.partition_of(call.id.ownership), call);
             } else if let Some(action) = engine.poll_action() {
                 if let Action::Stop(cause) = action {
                     self.stop(member, &cause);
@@ -132,7 +131,7 @@ impl<H: Handlers> World<H> {
         match action {
             Action::Assign(starts) => self.accept(member, engine, &starts),
             Action::Release => self.release(member, engine),
-            Action::Rejoin => self.rejoin(member),
+            Action::Rejoin(_) => self.rejoin(member),
             Action::Pause(id) => self.members[member].fetcher.pause(id),
             Action::Resume(id, offset) => self.members[member].fetcher.assign(id, offset),
             Action::Write(id) => self.send_write(member, id, engine),
@@ -163,9 +162,8 @@ impl<H: Handlers> World<H> {
             // It is the engine's own word, so it excuses a replay only where a fault can have caused it.
             Notice::Uncommitted(source) if self.now <= self.troubles.aftermath => {
                 let plan = &self.members[member].plan;
-                let topic = (0..plan.topics.len()).find(|&topic| {
-                    plan.topics[topic].name == source.topic || plan.owned_topic(topic) == Some(&source.topic)
-                });
+                let owned = plan.read_topics().find(|&topic| plan.owned_topic(topic) == Some(&source.topic));
+                let topic = plan.topic_index(&source.topic).or(owned);
                 self.record(Event::Disrupted(PartitionId {
                     topic: topic.expect("it is in the plan"),
                     partition: source.partition,
@@ -217,7 +215,7 @@ impl<H: Handlers> World<H> {
         true
     }
 
-    fn start_call(&mut self, member: MemberId, call: Call) {
+    fn start_call(&mut self, member: MemberId, read_from: Option<PartitionId>, call: Call) {
         let (id, position) = (call.id, self.members[member].position(&call.delivery));
         let timeout = self.members[member].plan.topics[call.topic].timeout;
         for delivery in [&call.delivery].into_iter().chain(&call.rest) {
@@ -236,14 +234,14 @@ impl<H: Handlers> World<H> {
             };
             self.schedule(self.now + takes.min(timeout), end)
         });
-        let origin = self.members[member].origin(position);
+        let origin = self.members[member].origin(position, read_from.unwrap_or(position.partition));
         self.members[member].calls.insert(id, Running { origin, rest, end });
     }
 
     /// Reports how a call has ended.
     pub fn end_call(&mut self, member: MemberId, id: CallId, outcome: Outcome) {
         let Some(Running { origin, rest, .. }) = self.members[member].calls.remove(&id) else { return };
-        let (partition, plan) = (origin.position.partition, self.members[member].plan.clone());
+        let (partition, plan) = (origin.partition, self.members[member].plan.clone());
         let is_whole = !rest.is_empty() && matches!(outcome, Outcome::Failed(_));
         let positions = [origin.position].into_iter().chain(rest.iter().copied());
         // A result from an earlier ownership must count for nothing, so the history doesn't credit it.
@@ -252,12 +250,16 @@ impl<H: Handlers> World<H> {
             let ending = match own.checked() {
                 Outcome::Handled(outputs) => Ending::Handled(outputs.len()),
                 Outcome::Cancelled | Outcome::Each(_) => Ending::Cancelled,
-                Outcome::Failed(failure) => match plan.topics[partition.topic].policy.classify(&failure) {
-                    _ if failure.is_death => Ending::Died,
-                    (Verdict::Ok, _) => Ending::Handled(0),
-                    (Verdict::Transient | Verdict::Retry | Verdict::Invalid, _) if is_whole => Ending::FailedTogether,
-                    (verdict, rule) => Ending::Failed { verdict, rule, after: failure.after },
-                },
+                Outcome::Failed(failure) => {
+                    match plan.topics[plan.source_of(partition.topic)].policy.classify(&failure) {
+                        _ if failure.is_death => Ending::Died,
+                        (Verdict::Ok, _) => Ending::Handled(0),
+                        (Verdict::Transient | Verdict::Retry | Verdict::Invalid, _) if is_whole => {
+                            Ending::FailedTogether
+                        }
+                        (verdict, rule) => Ending::Failed { verdict, rule, after: failure.after },
+                    }
+                }
             };
             self.record(Event::CallEnded(member, position, ending));
         }

@@ -85,7 +85,7 @@ impl<H: Handlers> World<H> {
             }
             Some(Rebalance::Lost(_)) => {
                 self.note(|| format!("m{member} learns that it lost its partitions"));
-                engine.handle_lost();
+                (0..self.members[member].plan.groups.len()).for_each(|group| engine.handle_lost(group));
             }
             Some(Rebalance::Unsubscribed) => engine.handle_revoked(&self.members[member].fetcher.partitions()),
             None => {}

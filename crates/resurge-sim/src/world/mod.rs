@@ -9,6 +9,7 @@ mod membership;
 mod network;
 mod operators;
 mod shares;
+mod tiers;
 mod transactions;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -22,6 +23,7 @@ use resurge_core::progress::ProgressMap;
 use resurge_core::record::Payload;
 use resurge_core::share::POLLERS;
 use resurge_core::time::Time;
+use resurge_core::topics::TopicFacts;
 use resurge_core::verdict::Outcome;
 
 use crate::broker::{Broker, Fetcher};
@@ -127,6 +129,8 @@ enum Scheduled {
 #[derive(Clone, Copy)]
 struct Origin {
     position: Position,
+    /// The partition that it was read from, which may be a tier's.
+    partition: PartitionId,
     tenure: Option<u64>,
 }
 
@@ -210,6 +214,11 @@ impl<H: Handlers> World<H> {
     pub fn start_member(&mut self, plan: Arc<Plan>, skew: Duration) -> MemberId {
         let mut engine = Engine::new(plan.clone(), self.now + skew, self.rng.u64(..));
         self.orders.iter().for_each(|order| engine.handle_order(order, false));
+        for topic in plan.read_topics().filter(|_| !plan.tiers.is_empty()) {
+            let mut facts = TopicFacts { id: topic as u128 + 1, ..TopicFacts::default() };
+            facts.partitions = self.broker.partition_count(topic);
+            plan.owned_topic(topic).into_iter().for_each(|name| engine.handle_topic_found(name, &facts));
+        }
         self.members.push(Member {
             engine: Some(engine),
             plan,

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use resurge_core::dead_letter::is_added;
 use resurge_core::engine::{
     Append, Commit, CommitError, CommitErrorKind, Engine, PartitionId, Write, WriteError, WriteErrorKind, WriteId,
     WriteKind,
 };
-use resurge_core::record::{Headers, Payload};
+use resurge_core::letters::{Letter, Place};
+use resurge_core::record::{Fetched, Payload};
 use resurge_core::verdict::Reason;
 
 use super::driver::Message;
@@ -78,7 +78,8 @@ impl<H: Handlers> World<H> {
 
     pub(super) fn send_write(&mut self, member: MemberId, id: WriteId, engine: &Engine) {
         let (partition, offset) = engine.write(id).source;
-        let origin = self.members[member].origin(Position { partition, offset });
+        let origin = self.members[member]
+            .origin(Position { partition, offset }, engine.partition_of_write(id).unwrap_or(partition));
         if self.members[member].plan.transactions.is_some() {
             return self.send_in_transaction(member, Item::Write(id, engine.write(id).clone(), origin));
         }
@@ -132,7 +133,10 @@ impl<H: Handlers> World<H> {
     }
 
     pub(super) fn record_write(&mut self, member: MemberId, write: &Write, origin: Origin, fate: Fate) {
-        self.record(stored(write, origin.position));
+        // In a transaction a hop can't be read until the commit.
+        if self.members[member].plan.transactions.is_some() || !self.store_forwarded(member, write, origin.position) {
+            stored(write, origin.position).into_iter().for_each(|event| self.record(event));
+        }
         let state = &self.members[member];
         let is_owners = !state.is_ousted && state.still_has(origin);
         // The record has ended, and its owner doesn't know.
@@ -162,25 +166,23 @@ impl<H: Handlers> World<H> {
 }
 
 /// A dead letter is read as any tool would read it: by its headers.
-pub(super) fn stored(write: &Write, source: Position) -> Event {
+pub(super) fn stored(write: &Write, source: Position) -> Option<Event> {
     let text = |name: &str| {
         let value =
             write.headers().filter(|header| header.name == name.as_bytes()).last().and_then(|header| header.value);
         value.and_then(|value| str::from_utf8(value).ok()).unwrap_or_default()
     };
-    if write.kind == WriteKind::Output {
-        return Event::Emitted(source, text(super::OUTPUT_INDEX_HEADER).parse().unwrap_or(0));
+    if write.kind != WriteKind::DeadLetter {
+        let index = text(super::OUTPUT_INDEX_HEADER).parse().unwrap_or(0);
+        return (write.kind == WriteKind::Output).then_some(Event::Emitted(source, index));
     }
-    let mut own = Headers::default();
-    write.headers().filter(|header| !is_added(header.name)).for_each(|header| own.push(header.name, header.value));
+    let record = Fetched { offset: 0, timestamp: 0, payload: Payload::new(None, None, &write.headers().collect()) };
+    let own = Letter::read(Place::default(), &record).own_headers().collect();
     let partition = PartitionId { partition: text("resurge.partition").parse().unwrap_or(-1), ..source.partition };
     let position = Position { partition, offset: text("resurge.offset").parse().unwrap_or(-1) };
     let reason = Reason::ALL.into_iter().find(|reason| reason.name() == text("resurge.reason"));
-    Event::DeadLettered(
-        position,
-        reason.expect("a dead letter has a reason"),
-        Payload::new(write.payload.key(), write.payload.value(), &own),
-    )
+    let copy = Payload::new(write.payload.key(), write.payload.value(), &own);
+    Some(Event::DeadLettered(position, reason.expect("a dead letter has a reason"), copy))
 }
 
 fn refusal(commits: &Commits, kind: CommitErrorKind, text: &str) -> Message {

@@ -241,7 +241,8 @@ impl<H: Handlers> World<H> {
                 self.troubles.dead_letter_topic_is_missing.then_some((WriteErrorKind::Missing, "unknown topic"))
             }
             Item::Write(_, write, origin)
-                if write.size() > self.troubles.output_bytes_max.unwrap_or(OUTPUT_BYTES_MAX) =>
+                if write.kind == WriteKind::Output
+                    && write.size() > self.troubles.output_bytes_max.unwrap_or(OUTPUT_BYTES_MAX) =>
             {
                 self.record(Event::Rejected(origin.position));
                 self.endanger_kept_writes();
@@ -261,7 +262,7 @@ impl<H: Handlers> World<H> {
                 // A record hasn't ended while its outputs are spread over several transactions.
                 let earlier = self.members[member].transactional.written.iter();
                 let earlier = earlier.filter(|(_, it)| it.position == origin.position).count();
-                if !matches!(stored(&write, origin.position), Event::Emitted(_, index) if index > earlier) {
+                if !matches!(stored(&write, origin.position), Some(Event::Emitted(_, index)) if index > earlier) {
                     self.record_write(member, &write, origin, fate);
                 }
                 self.members[member].transactional.written.push((write, origin));
@@ -279,10 +280,11 @@ impl<H: Handlers> World<H> {
     fn publish(&mut self, member: MemberId, Transaction { entries, commits, .. }: Transaction) {
         for (write, origin) in std::mem::take(&mut self.members[member].transactional.written) {
             self.handlers.stored(self.now, &write);
-            self.record(match stored(&write, origin.position) {
-                Event::Emitted(position, index) => Event::Published(position, Some(index)),
-                _ => Event::Published(origin.position, None),
-            });
+            match stored(&write, origin.position) {
+                Some(Event::Emitted(position, index)) => self.record(Event::Published(position, Some(index))),
+                Some(_) => self.record(Event::Published(origin.position, None)),
+                None => _ = self.store_forwarded(member, &write, origin.position),
+            }
         }
         for (id, entries) in entries {
             entries.into_iter().for_each(|entry| self.record(Event::Appended(id, entry)));

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use resurge_core::record::Fetched;
 use resurge_core::time::Time;
-use resurge_core::topics::{Flaw, Needed, TopicFacts};
+use resurge_core::topics::{Needed, TopicFacts};
 use resurge_kafka::{self as kafka, Admin, ErrorKind, Lookup, Moment, Reader};
 
 use super::{Progress, Scan};
@@ -118,11 +118,7 @@ impl Cluster {
     /// Creates a topic if it is missing and the configuration allows that.
     pub fn provide(&self, needed: &Needed) -> Result<Log, Error> {
         let facts = startup::provide(self.lookup(), self.admin(), needed, self.may_create)?;
-        match needed.check(&facts) {
-            Some(Flaw::Unsafe(message)) => return Err(Error::Topic(message)),
-            Some(Flaw::Doubtful(message)) => tracing::warn!("{message}"),
-            None => {}
-        }
+        startup::accept(needed, &facts)?;
         self.log_of(&needed.name, facts)
     }
 

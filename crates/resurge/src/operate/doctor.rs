@@ -10,7 +10,8 @@ use resurge_kafka::ErrorKind;
 use serde::Serialize;
 
 use super::Group;
-use crate::runtime::startup;
+use super::group::Commits;
+use crate::runtime::{startup, strays};
 use crate::{Config, Error};
 
 /// How a check came out.
@@ -54,7 +55,7 @@ pub fn doctor(config: &Config) -> Result<Vec<Check>, Error> {
         }
         Ok(group) => group,
     };
-    let mut doctor = Doctor { group: &group, checks: Vec::new() };
+    let mut doctor = Doctor { group: &group, checks: Vec::new(), commits: Commits::new() };
     doctor.add(Grade::Ok, "brokers", format!("{} answers", config.settings.brokers));
     doctor.check_group();
     (0..group.sources.len()).for_each(|topic| doctor.check_source(topic));
@@ -66,6 +67,8 @@ pub fn doctor(config: &Config) -> Result<Vec<Check>, Error> {
 struct Doctor<'a> {
     group: &'a Group,
     checks: Vec<Check>,
+    /// Those of the sources, once the group is checked.
+    commits: Commits,
 }
 
 impl Doctor<'_> {
@@ -77,9 +80,20 @@ impl Doctor<'_> {
         let Group { plan, cluster, .. } = self.group;
         let stranded = self.group.commits().map_err(|error| error.to_string()).and_then(|commits| {
             let stranded = commits.iter().find_map(|(&id, (map, _))| topics::stranded(plan, id, map));
-            stranded.map_or(Ok(format!("it has offsets for {} partitions", commits.len())), Err)
+            let checked = stranded.map_or(Ok(format!("it has offsets for {} partitions", commits.len())), Err);
+            self.commits.extend(commits.into_iter().filter(|_| !plan.settings.is_share()));
+            checked
         });
-        self.checks.push(Check::of(format!("group {}", plan.settings.consumer_group()), stranded));
+        self.checks.push(Check::of(format!("group {}", plan.groups[0]), stranded));
+        if let Err(error) = strays::check(&cluster.kafka, plan, cluster.lookup()) {
+            self.add(Grade::Failed, "Spring's retry topics", error.to_string());
+        }
+        for tier in plan.tiers.iter().filter(|tier| tier.delay.is_none()) {
+            let found = startup::describe_drained(cluster.lookup(), cluster.admin(), &tier.name);
+            let detail = found
+                .map(|facts| format!("{} partitions, read in the group {}", facts.partitions, plan.groups[tier.group]));
+            self.checks.push(Check::of(format!("drained topic {}", tier.name), detail));
+        }
         if !plan.settings.is_share() {
             return;
         }
@@ -120,7 +134,7 @@ impl Doctor<'_> {
             );
             self.add(Grade::Warning, &subject, detail);
         }
-        let commits = self.group.commits().ok().filter(|_| !self.group.plan.settings.is_share()).unwrap_or_default();
+        let commits = &self.commits;
         let log = self.group.cluster.log_of(&plan.name, facts.clone());
         let overtaken = log.iter().flat_map(|log| log.stretches()).find(|(partition, bounds)| {
             commits.get(&PartitionId { topic, partition: *partition }).is_some_and(|(map, _)| map.base() < bounds.start)

@@ -113,7 +113,7 @@ impl Group {
     /// The bounds and the commits.
     fn offsets(&self) -> Result<Evidence, Error> {
         let mut evidence = Evidence { commits: self.commits()?, ..Evidence::default() };
-        for topic in 0..self.plan.topics.len() {
+        for topic in self.plan.read_topics() {
             let log = self.plan.owned_topic(topic).map(|name| self.cluster.log(name)).transpose()?.flatten();
             let stretches = log.iter().flat_map(Log::stretches);
             evidence.bounds.extend(stretches.map(|(partition, bounds)| (PartitionId { topic, partition }, bounds)));
@@ -127,21 +127,21 @@ impl Group {
     }
 
     pub(super) fn commits(&self) -> Result<Commits, Error> {
-        let group = self.plan.settings.consumer_group();
-        let all = self.cluster.lookup().all_commits(&group).map_err(|error| match error.kind {
-            ErrorKind::Denied => {
-                Error::Connect(format!("the brokers deny access to the group {group}; grant this user Read on it"))
-            }
-            _ => Error::Kafka(format!("the offsets of the group {group} can't be read: {error}; try again")),
-        })?;
-        let known = all.into_iter().filter_map(|(name, partition, commit)| {
-            let topic =
-                (0..self.plan.topics.len()).find(|&it| self.plan.owned_topic(it).is_some_and(|own| **own == name))?;
-            let plain = (ProgressMap { end: commit.offset, ..ProgressMap::default() }, None);
-            let map = ProgressMap::decode_dated(commit.offset, &commit.metadata, Time::MAX);
-            Some((PartitionId { topic, partition }, map.map_or(plain, |(map, written)| (map, Some(written)))))
-        });
-        Ok(known.collect())
+        let mut commits = Commits::new();
+        for (index, group) in self.plan.groups.iter().enumerate() {
+            let all = self.cluster.lookup().all_commits(group).map_err(|error| match error.kind {
+                ErrorKind::Denied => {
+                    Error::Connect(format!("the brokers deny access to the group {group}; grant this user Read on it"))
+                }
+                _ => Error::Kafka(format!("the offsets of the group {group} can't be read: {error}; try again")),
+            })?;
+            commits.extend(all.into_iter().filter_map(|(name, partition, commit)| {
+                let mut read = self.plan.read_topics().filter(|&topic| self.plan.group_of(topic) == index);
+                let topic = read.find(|&topic| self.plan.owned_topic(topic).is_some_and(|own| **own == name))?;
+                Some((PartitionId { topic, partition }, ProgressMap::of(&commit)))
+            }));
+        }
+        Ok(commits)
     }
 
     /// Adds the orders and the reports.

@@ -224,7 +224,7 @@ impl DeadLetters {
             // Groups and topics may share a dead-letter topic.
             let is_others = plan.filter(|_| letter.format == Format::Resurge).is_some_and(|plan| {
                 letter.account.group.as_deref() != Some(&plan.settings.group)
-                    || letter.account.topic.as_deref().and_then(|topic| plan.topic_index(topic)).is_none()
+                    || letter.account.topic.as_deref().and_then(|topic| plan.index_of(topic)).is_none()
             });
             if is_others { Ok(ControlFlow::Continue(())) } else { each(&mut letter) }
         })

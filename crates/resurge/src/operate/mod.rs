@@ -29,6 +29,7 @@ mod redrive;
 mod scan;
 mod sender;
 mod state_log;
+mod tiers;
 mod trial;
 
 use std::time::{SystemTime, UNIX_EPOCH};

@@ -16,7 +16,7 @@ use resurge_core::topics::{self, Needed};
 use resurge_kafka::{self as kafka, ErrorKind, Moment, Purpose};
 use serde::Serialize;
 
-use super::cluster::{unreadable, unwritable};
+use super::cluster::{Log, unreadable, unwritable};
 use super::records::Lookout;
 use super::{Fate, Group, Sender, Shown, now};
 use crate::Error;
@@ -172,7 +172,8 @@ impl Group {
             _ => "It isn't known to have failed. If it waits behind an earlier record of its key, name that one."
                 .to_owned(),
         };
-        let scope = Scope { topics: vec![target.position.topic.clone()], partitions: Vec::new() };
+        let source = &self.plan.topics[self.plan.source_of(self.locate(position)?.0.topic)];
+        let scope = Scope { topics: vec![source.name.to_string()], partitions: Vec::new() };
         Ok(self.propose(Command::RetryNow { scope, target: Some(target) }, vec![effect], &evidence))
     }
 
@@ -192,15 +193,16 @@ impl Group {
                 return Err(Error::Refused(format!("{position} can't be read: {error}; {remedy}")));
             }
             Lookout::Corrupt(error) => {
-                let end = self.end_of_damage(id.topic, &position, &error)?;
+                let log = self.log_of(id.topic)?;
+                let end = self.end_of_damage(&log, &position, &error)?;
                 let effect =
                     format!("It can't be read: {error}. Its records are lost to this group, with no dead letter.");
-                let command =
-                    Command::SkipUnreadable { position, end, topic_id: fingerprint(self.sources[id.topic].id) };
+                let command = Command::SkipUnreadable { position, end, topic_id: fingerprint(log.facts.id) };
                 return Ok(self.propose(command, vec![effect], &evidence));
             }
         };
-        let letters = &self.plan.topics[id.topic].policy.ladder.dead_letter_topic;
+        let source = self.plan.source_of(id.topic);
+        let letters = &self.plan.topics[source].policy.ladder.dead_letter_topic;
         let outcome = match save {
             Some(path) => format!(
                 "It is added to {}, and then dropped; `resurge dlt redrive --from-file` takes it back.",
@@ -221,7 +223,7 @@ impl Group {
         let command = Command::Skip { target: target(&shown), is_saved: save.is_some() };
         let mut proposal = self.propose(command, vec![now_is, outcome, turn.to_owned()], &evidence);
         proposal.save = save.map(|path| {
-            let (of, mut line) = ((&*self.plan.settings.group, self.sources[id.topic].id), Vec::new());
+            let (of, mut line) = ((&*self.plan.settings.group, self.sources[source].id), Vec::new());
             Letter::saved(&shown.delivery, of, shown.failure.as_ref(), now().millis() as i64)
                 .export(1, None, &mut line);
             (path.to_owned(), line)
@@ -230,10 +232,9 @@ impl Group {
     }
 
     /// The first offset past a corrupt batch. Each offset in the batch gives the same error, which names it.
-    fn end_of_damage(&self, topic: usize, position: &Position, error: &kafka::Error) -> Result<i64, Error> {
-        let log = self.cluster.log_of(&self.plan.topics[topic].name, self.sources[topic].clone())?;
+    fn end_of_damage(&self, log: &Log, position: &Position, error: &kafka::Error) -> Result<i64, Error> {
         let bounds = &log.bounds[position.partition as usize];
-        let is_damaged = |offset| match self.first_from(&log, position.partition, offset) {
+        let is_damaged = |offset| match self.first_from(log, position.partition, offset) {
             Err(other) if other.kind != ErrorKind::Corrupt => Err(unreadable(&log.name, &other)),
             other => Ok(other.is_err_and(|other| other.text == error.text)),
         };

@@ -10,16 +10,22 @@ use resurge_core::letters::{Letter, Outcomes, Place};
 use resurge_core::overview::Evidence;
 use resurge_core::progress::Standing;
 use resurge_core::record::Fetched;
+use resurge_core::spring::Hop;
 
 use super::cluster::{Cluster, Log, unreadable};
 use super::group::refused;
 use super::{Group, Scan};
 use crate::Error;
 
+/// The partitions and offsets of a run's hops that may wait in a tier.
+type Hops = BTreeSet<(i32, i64)>;
+
 pub(super) struct Tracker {
     run: u64,
     /// By source, with whether each of the run's records that waits is held.
     journals: Vec<(usize, Tail, BTreeMap<i32, Contents<bool>>)>,
+    /// By index.
+    tiers: Vec<(usize, Tail, Hops)>,
     letters: Vec<Tail>,
     /// Its new dead letters. They aren't told apart by position, since one run may send several letters of one record.
     failed_again: u64,
@@ -71,18 +77,28 @@ impl Tracker {
                 journals.push((topic, tail, contents.collect()));
             }
         }
+        let mut tiers = Vec::new();
+        for (topic, tier) in (group.plan.topics.len()..).zip(&group.plan.tiers).filter(|(_, tier)| tier.delay.is_some())
+        {
+            tiers.extend(from_end(&tier.name).transpose()?.map(|tail| (topic, tail, BTreeSet::new())));
+        }
         let ladders = group.plan.topics.iter().flat_map(|topic| topic.policy.ladders());
         let names = BTreeSet::from_iter(ladders.map(|ladder| &ladder.dead_letter_topic));
         let letters = names.into_iter().filter_map(from_end).collect::<Result<_, _>>()?;
-        Ok(Self { run, journals, letters, failed_again: 0 })
+        Ok(Self { run, journals, tiers, letters, failed_again: 0 })
     }
 
     /// What has become of the `sent` records, all of which are stored.
     ///
     /// A dead letter is stored before its record leaves the retry topic, so the retry topics are read first.
     pub fn refresh(&mut self, group: &Group, sent: u64) -> Result<Outcomes, Error> {
-        let commits = if group.plan.settings.is_share() { group.commits()? } else { BTreeMap::new() };
+        let commits =
+            if group.plan.settings.is_share() || !self.tiers.is_empty() { group.commits()? } else { BTreeMap::new() };
         let (mut waiting, mut held) = (0, 0);
+        // Under another `give_up`, one that is given up only waits for its dead letter.
+        let may_hold = |topic| {
+            group.plan.topics[group.plan.source_of(topic)].policy.ladders().any(|it| it.give_up == crate::GiveUp::Hold)
+        };
         let keep = |it: &Waiting<'_>| {
             it.origin
                 .redrive
@@ -100,12 +116,23 @@ impl Tracker {
             for ((partition, bounds), contents) in tail.log.stretches().zip(all.values_mut()) {
                 contents
                     .settle(bounds.start, commits.get(&PartitionId { topic: *topic, partition }).map(|(map, _)| map));
-                // Under another `give_up`, one that is given up only waits for its dead letter.
-                let may_hold = group.plan.topics[*topic].policy.ladders().any(|it| it.give_up == crate::GiveUp::Hold);
-                contents
-                    .iter()
-                    .for_each(|&is_held| (waiting, held) = (waiting + 1, held + u64::from(is_held && may_hold)));
+                contents.iter().for_each(|&is_held| {
+                    (waiting, held) = (waiting + 1, held + u64::from(is_held && may_hold(*topic)))
+                });
             }
+        }
+        // A hop is stored before a commit covers the one before it, so none is missed.
+        for (topic, tail, hops) in &mut self.tiers {
+            tail.catch_up(&group.cluster, |partition, record| {
+                hops.extend((Hop(record).run() == Some(self.run)).then_some((partition, record.offset)));
+                Ok(())
+            })?;
+            let map = |partition| commits.get(&PartitionId { topic: *topic, partition }).map(|(map, _)| map);
+            hops.retain(|&(partition, offset)| map(partition).is_none_or(|map| !map.covers(offset)));
+            let standings = hops.iter().filter_map(|&(partition, offset)| map(partition)?.hole(offset)?.failed);
+            held +=
+                standings.filter(|(_, it)| matches!(it, Standing::GivenUp { .. }) && may_hold(*topic)).count() as u64;
+            waiting += hops.len() as u64;
         }
         for tail in &mut self.letters {
             tail.catch_up(&group.cluster, |_, record| {

@@ -11,6 +11,7 @@ use resurge_core::letters::{Selection, State};
 use resurge_core::overview::{Evidence, describe};
 use resurge_core::progress::ProgressMap;
 use resurge_core::record::{Delivery, Fetched, Payload, Source};
+use resurge_core::spring::Hop;
 use resurge_core::time::Time;
 use resurge_kafka::{self as kafka, ErrorKind};
 use serde::Serialize;
@@ -107,20 +108,42 @@ impl Group {
             "" => {
                 return Err(Error::Refused(format!("the group reads {all}, so write the topic too: TOPIC/{position}")));
             }
-            name => self.plan.topic_index(name).ok_or_else(|| {
+            name => self.plan.index_of(name).ok_or_else(|| {
                 Error::Refused(format!(
                     "the group reads {all}, and not {name}; for a dead letter, use `resurge dlt show`"
                 ))
             })?,
         };
-        let (name, count) = (&self.plan.topics[topic].name, self.sources[topic].partitions);
+        let Log { name, bounds, .. } = self.log_of(topic)?;
+        let count = bounds.len();
         if position.partition as usize >= count {
             return Err(Error::Refused(format!("{name} has only the partitions 0 to {}", count - 1)));
         }
         Ok((PartitionId { topic, partition: position.partition }, Position { topic: name.to_string(), ..*position }))
     }
 
-    /// The record at a position of a source topic.
+    /// A source or a tier, as it stands.
+    pub(super) fn log_of(&self, topic: usize) -> Result<Log, Error> {
+        let Some(tier) = self.plan.tier(topic) else {
+            return self.cluster.log_of(&self.plan.topics[topic].name, self.sources[topic].clone());
+        };
+        self.tier_log(topic)?.ok_or_else(|| Error::Refused(format!("the retry topic {} does not exist yet", tier.name)))
+    }
+
+    /// The record of a source's position, if it waits in a retry topic.
+    fn waiting_at(&self, id: PartitionId, offset: i64, evidence: &Evidence) -> Result<Option<Shown>, Error> {
+        let Some(name) = self.plan.topics.get(id.topic).map(|topic| &topic.name) else { return Ok(None) };
+        let only = Some(id.partition).filter(|_| !self.plan.settings.is_share());
+        let is_meant = |it: &Waiting<'_>| (it.partition, it.origin.offset) == (id.partition, offset);
+        let found = self.contents(id.topic, only, &evidence.commits, |it| is_meant(it).then(|| parked(it, name)))?;
+        if let Some(shown) = found.values().find_map(|contents| contents.iter().next()) {
+            return Ok(Some(shown.clone()));
+        }
+        let is_meant = |hop: &Fetched| Hop(hop).origin(name).is_some_and(|it| (it.0, it.1) == (id.partition, offset));
+        Ok(self.waiting_hops(id.topic, &evidence.commits, is_meant)?.pop().map(|(_, shown)| shown))
+    }
+
+    /// The record at a position of a source topic, or of one of Spring's retry topics.
     pub fn show(&self, position: &Position) -> Result<Shown, Error> {
         match self.look(position, &self.evidence()?)? {
             Lookout::Shown(shown) => Ok(*shown),
@@ -132,14 +155,10 @@ impl Group {
 
     pub(super) fn look(&self, position: &Position, evidence: &Evidence) -> Result<Lookout, Error> {
         let (id, position) = self.locate(position)?;
-        let name = &self.plan.topics[id.topic].name;
-        let only = Some(id.partition).filter(|_| !self.plan.settings.is_share());
-        let is_meant = |it: &Waiting<'_>| (it.partition, it.origin.offset) == (id.partition, position.offset);
-        let found = self.contents(id.topic, only, &evidence.commits, |it| is_meant(it).then(|| parked(it, name)))?;
-        let mut shown = match found.values().find_map(|contents| contents.iter().next()).cloned() {
+        let mut shown = match self.waiting_at(id, position.offset, evidence)? {
             Some(shown) => shown,
             None => {
-                let log = self.cluster.log_of(name, self.sources[id.topic].clone())?;
+                let log = self.log_of(id.topic)?;
                 let Range { start, end } = log.bounds[id.partition as usize];
                 let missing = || {
                     let held = if start < end {
@@ -155,13 +174,13 @@ impl Group {
                     Ok(Some(record)) if record.offset == position.offset => self.in_source(id, record, evidence),
                     Ok(_) => return Err(missing()),
                     Err(error) if error.kind == ErrorKind::Corrupt => return Ok(Lookout::Corrupt(error)),
-                    Err(error) => return Err(unreadable(name, &error)),
+                    Err(error) => return Err(unreadable(&log.name, &error)),
                 }
             }
         };
         let mut delayed = evidence.members(now()).flat_map(|(_, status)| &status.partitions).flat_map(|it| &it.delayed);
         if let Some(delayed) =
-            delayed.find(|it| it.position == Some(position.to_string())).filter(|_| shown.fate != Fate::Finished)
+            delayed.find(|it| it.position == Some(shown.delivery.to_string())).filter(|_| shown.fate != Fate::Finished)
         {
             let error = delayed.error.as_deref().map(|text| text.split_once(": ").unwrap_or((text, "")));
             shown.failure = shown.failure.or(error.map(|(error, message)| Failure::new(error, message)));
@@ -178,6 +197,9 @@ impl Group {
 
     /// A record that isn't parked, as the commit has it.
     fn in_source(&self, id: PartitionId, record: Fetched, evidence: &Evidence) -> Shown {
+        if self.plan.tier(id.topic).is_some() {
+            return self.in_tier(id, &record, &evidence.commits);
+        }
         let (settings, name) = (&self.plan.settings, self.plan.topics[id.topic].name.clone());
         let map = evidence.commits.get(&id).map(|(map, _)| map).filter(|_| !settings.is_share());
         let hole = map.and_then(|map| ProgressMap::hole(map, record.offset));
@@ -208,7 +230,7 @@ impl Group {
         let step = |found_in: &Arc<str>, Shown { delivery, fate, reason, failure, .. }: Shown| {
             let Delivery { source, record, attempt, .. } = delivery;
             let attempts = (attempt > 1).then(|| format!("attempts: {}", attempt - 1));
-            let redrives = source.redrive.as_ref().map(|it| format!("redrive {}", it.count));
+            let redrives = (source.redrives() > 0).then(|| format!("redrive {}", source.redrives()));
             let detail = [redrives, attempts, reason, failure.map(|it| it.to_string())].into_iter().flatten();
             let position =
                 Position { topic: source.topic.to_string(), partition: source.partition, offset: record.offset };
@@ -224,7 +246,7 @@ impl Group {
             }
         };
         for (topic, plan) in self.plan.topics.iter().enumerate() {
-            let mut log = self.cluster.log_of(&plan.name, self.sources[topic].clone())?;
+            let mut log = self.log_of(topic)?;
             self.cluster.narrow(&mut log, since)?;
             let _ = self.cluster.read(&plan.name, log.stretches(), |partition, record| {
                 if record.payload.key() == Some(key) {
@@ -246,6 +268,8 @@ impl Group {
             {
                 steps.extend(contents.iter().map(|shown| step(&journal.topic, shown.clone())));
             }
+            let hops = self.waiting_hops(topic, &evidence.commits, |hop| hop.payload.key() == Some(key))?;
+            steps.extend(hops.into_iter().filter_map(|(tier, shown)| Some(step(self.plan.owned_topic(tier)?, shown))));
         }
         let mut selection = Selection::default();
         (selection.key, selection.since, selection.limit) = (Some(key.to_vec()), since, Some(STEPS_MAX as u64));

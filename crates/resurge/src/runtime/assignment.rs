@@ -24,16 +24,22 @@ const UNKNOWN_TOPIC_TRIES: usize = 10;
 
 #[derive(Clone)]
 pub(super) struct Surveyor {
-    lookup: Lookup,
+    /// By group.
+    lookups: Arc<[Lookup]>,
     plan: Arc<Plan>,
-    /// By source, the latest facts of the topic whose partitions are owned.
+    /// By source and tier, the latest facts of the topic whose partitions are owned.
     owned: Arc<Mutex<Vec<TopicFacts>>>,
     events: UnboundedSender<Event>,
 }
 
 impl Surveyor {
-    pub fn new(lookup: Lookup, plan: Arc<Plan>, owned: Vec<TopicFacts>, events: UnboundedSender<Event>) -> Self {
-        let surveyor = Self { lookup, plan, owned: Arc::new(Mutex::new(owned)), events };
+    pub fn new(
+        lookups: Arc<[Lookup]>,
+        plan: Arc<Plan>,
+        owned: Vec<TopicFacts>,
+        events: UnboundedSender<Event>,
+    ) -> Self {
+        let surveyor = Self { lookups, plan, owned: Arc::new(Mutex::new(owned)), events };
         let watcher = surveyor.clone();
         thread::spawn(move || watcher.watch_topics());
         surveyor
@@ -45,8 +51,10 @@ impl Surveyor {
             // Each further question would only wait for its timeout.
             if are_reached && self.plan.settings.is_share() {
                 self.describe_share_group();
-            } else if are_reached && let Ok(ends) = self.lookup.ends(&self.lookup.assigned()) {
-                self.events.send(Event::EndsDescribed(ends.into_iter().collect())).ok();
+            } else if are_reached {
+                self.describe_tiers();
+                let ends = self.lookups.iter().filter_map(|lookup| lookup.ends(&lookup.assigned()).ok());
+                self.events.send(Event::EndsDescribed(ends.flatten().collect())).ok();
             }
             thread::sleep(DESCRIBE_INTERVAL);
         }
@@ -55,12 +63,12 @@ impl Surveyor {
     /// Returns whether the brokers have answered.
     fn describe(&self, topic: usize, round: u64) -> bool {
         let (name, start) = (&self.plan.topics[topic].name, Instant::now());
-        let source = self.lookup.describe(name);
+        let source = self.lookups[0].describe(name);
         let send = |event| drop(self.events.send(event));
         send(Event::Reached(topic, start.elapsed(), source.as_ref().map(drop).map_err(Error::to_string)));
         let Ok(source) = source else { return false };
         if round.is_multiple_of(ROUNDS_PER_RETENTION)
-            && let Ok(config) = self.lookup.topic_config(name)
+            && let Ok(config) = self.lookups[0].topic_config(name)
         {
             send(Event::RetentionDescribed(topic, TopicFacts { config, ..TopicFacts::default() }.retention()));
         }
@@ -69,15 +77,24 @@ impl Surveyor {
             return true;
         }
         send(Event::SourceDescribed(topic, source.id));
-        if let Some(Ok(facts)) = self.plan.owned_topic(topic).map(|name| self.lookup.describe(name)) {
+        if let Some(Ok(facts)) = self.plan.owned_topic(topic).map(|name| self.lookups[0].describe(name)) {
             send(Event::Described(topic, facts));
         }
         true
     }
 
+    fn describe_tiers(&self) {
+        for (topic, tier) in (self.plan.topics.len()..).zip(&self.plan.tiers) {
+            self.lookups[0]
+                .describe(&tier.name)
+                .into_iter()
+                .for_each(|facts| drop(self.events.send(Event::Described(topic, facts))));
+        }
+    }
+
     fn describe_share_group(&self) {
         if let Some(facts) =
-            self.lookup.group_config(&self.plan.settings.group).ok().as_ref().and_then(ShareFacts::read)
+            self.lookups[0].group_config(&self.plan.settings.group).ok().as_ref().and_then(ShareFacts::read)
         {
             self.events.send(Event::ShareDescribed(facts)).ok();
         }
@@ -103,7 +120,8 @@ impl Surveyor {
     }
 
     fn assignment(&self, topic: usize, ids: &[PartitionId], may_be_gone: bool) -> Result<Assignment, Error> {
-        let described = self.lookup.describe(self.plan.owned_topic(topic).expect("a partition of it is assigned"));
+        let lookup = &self.lookups[self.plan.group_of(topic)];
+        let described = lookup.describe(self.plan.owned_topic(topic).expect("a partition of it is assigned"));
         let mut owned = self.owned.lock().unwrap_or_else(PoisonError::into_inner);
         let is_gone = match described {
             Ok(facts) => {
@@ -122,13 +140,13 @@ impl Surveyor {
             return Ok(assignment);
         }
         if self.plan.settings.start == Start::Earliest {
-            assignment.commits = by_number(self.lookup.commits(ids)?);
+            assignment.commits = by_number(lookup.commits(ids)?);
             return Ok(assignment);
         }
         let all: Vec<_> = (0..partition_count as i32).map(|partition| PartitionId { topic, partition }).collect();
-        let commits = self.lookup.commits(&all)?;
+        let commits = lookup.commits(&all)?;
         let uncommitted: Vec<_> = ids.iter().copied().filter(|id| !commits.contains_key(id)).collect();
-        (assignment.ends, assignment.commits) = (by_number(self.lookup.ends(&uncommitted)?), by_number(commits));
+        (assignment.ends, assignment.commits) = (by_number(lookup.ends(&uncommitted)?), by_number(commits));
         Ok(assignment)
     }
 }

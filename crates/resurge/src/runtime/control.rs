@@ -10,7 +10,7 @@ use resurge_core::control::{ORDERS, Order, REPORTS, Report};
 use resurge_core::engine::Status;
 use resurge_core::overview::REPORT_INTERVAL;
 use resurge_core::plan::Plan;
-use resurge_core::topics::{Flaw, Needed, TopicFacts};
+use resurge_core::topics::{Needed, TopicFacts};
 use resurge_kafka::{self as kafka, Admin, ErrorKind, Lookup, Moment};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
@@ -47,7 +47,8 @@ impl Control {
     ) -> Result<Self, Error> {
         let (needed, mut control) = (Needed::control(plan, sources), Self::default());
         // With no retry topic, a member creates nothing but dead-letter topics.
-        let may_create = plan.settings.create_topics && plan.topics.iter().any(|topic| topic.journal.is_some());
+        let may_create =
+            plan.settings.create_topics && plan.topics.iter().any(|topic| topic.journal.is_some() || topic.is_tiered);
         let facts = match startup::provide(lookup, admin, &needed, may_create) {
             Ok(facts) => facts,
             Err(error)
@@ -63,11 +64,7 @@ impl Control {
             }
             Err(error) => return Err(error),
         };
-        match needed.check(&facts) {
-            Some(Flaw::Unsafe(message)) => return Err(Error::Topic(message)),
-            Some(Flaw::Doubtful(message)) => tracing::warn!("{message}"),
-            None => {}
-        }
+        startup::accept(&needed, &facts)?;
         control.topic_id = facts.id;
         match control.read_all(kafka, &needed.name, lookup) {
             Err(error) if error.kind == ErrorKind::Denied => {

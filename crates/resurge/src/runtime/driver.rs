@@ -10,12 +10,13 @@ use resurge_core::engine::{Action, CallId, Engine, PartitionId, Status, StopCaus
 use resurge_core::plan::Plan;
 use resurge_core::time::{Human, Time};
 use resurge_core::verdict::Outcome;
-use resurge_kafka::{Consumer, Fetch, Fetcher, GroupEvent, Purpose, Rebalance, RebalanceKind};
+use resurge_kafka::{GroupEvent, Purpose, Rebalance, RebalanceKind};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, Sleep};
 
 use super::assignment::Surveyor;
+use super::groups::Groups;
 use super::journals::Journals;
 use super::keeper::Keeper;
 use super::pollers::{self, Pollers};
@@ -35,16 +36,15 @@ pub(super) struct Driver {
     clock: Clock,
     bell: Arc<Bell>,
     events: UnboundedReceiver<Event>,
-    consumer: Consumer,
+    groups: Groups,
     /// There are none in a consumer group.
     pollers: Pollers,
-    fetcher: Fetcher,
     may_have_records: bool,
     journals: Journals,
     may_have_entries: bool,
     keeper: Keeper,
-    /// The first is with the engine, or being surveyed.
-    rebalances: VecDeque<Rebalance>,
+    /// Each with its group. The first is with the engine, or being surveyed.
+    rebalances: VecDeque<(usize, Rebalance)>,
     surveyor: Surveyor,
     workers: Workers,
     ended: Vec<(CallId, Outcome)>,
@@ -83,25 +83,26 @@ impl Clock {
 impl Driver {
     pub fn new(setup: Setup, started: Started, bell: Arc<Bell>) -> Result<Self, Error> {
         let Setup { config, plan, handlers, policy, hooks, handle, events } = setup;
-        let Started { kafka, mut consumer, sources, owned, share, batch_bytes, mut control } = started;
+        let Started { kafka, mut groups, sources, owned, found, share, batch_bytes, mut control } = started;
         let refused = |error| config.explain_properties(error);
         let first = if plan.topics[0].journal.is_some() { Purpose::Journals } else { Purpose::DeadLetters };
-        let transactions = Transactions::spawn(&plan, consumer.lookup(), handle.events.clone());
+        let transactions = Transactions::spawn(&plan, groups.lookups(), handle.events.clone());
         let mut writer = Writer::new(kafka.clone(), batch_bytes, bell.for_confirmations(), transactions);
         writer.check_properties(first).map_err(refused)?;
         let journals = Journals::new(kafka.clone(), &plan, bell.for_entries()).map_err(refused)?;
         let pollers =
             share.map_or(Ok(Pollers::default()), |_| Pollers::spawn(&kafka, &plan, &handle.events)).map_err(refused)?;
         let orders = std::mem::take(&mut control.orders);
-        let reporter = control.spawn(kafka.clone(), plan.clone(), consumer.lookup(), handle.events.clone());
-        let keeper = Keeper::spawn(kafka, plan.clone(), consumer.lookup(), sources.clone());
-        let surveyor = Surveyor::new(consumer.lookup(), plan.clone(), owned, handle.events.clone());
-        consumer.join(move |event| drop(handle.events.send(Event::Group(event))))?;
+        let reporter = control.spawn(kafka.clone(), plan.clone(), groups.member(0).lookup(), handle.events.clone());
+        let keeper = Keeper::spawn(kafka, plan.clone(), groups.member(0).lookup(), sources.clone());
+        let surveyor = Surveyor::new(groups.lookups(), plan.clone(), owned, handle.events.clone());
+        groups.join(&handle.events)?;
         tracing::info!(group = %plan.settings.group, topics = %plan.settings.topics.join(","), "joining the group");
         let clock = Clock::new();
         let mut engine = Engine::new(plan.clone(), clock.now(), fastrand::u64(..));
         orders.iter().for_each(|order| engine.handle_order(order, false));
         sources.iter().enumerate().for_each(|(topic, it)| engine.handle_retention_described(topic, it.retention()));
+        found.iter().for_each(|(name, facts)| engine.handle_topic_found(name, facts));
         if let Some(facts) = share {
             sources.iter().enumerate().for_each(|(topic, source)| engine.handle_source_described(topic, source.id));
             engine.handle_share_described(facts);
@@ -110,7 +111,6 @@ impl Driver {
             engine,
             pollers,
             workers: Workers::spawn(&plan, handlers, policy, bell.clone()),
-            fetcher: consumer.fetcher(),
             may_have_records: false,
             may_have_entries: false,
             journals,
@@ -122,7 +122,7 @@ impl Driver {
             clock,
             bell,
             events,
-            consumer,
+            groups,
             surveyor,
             writer,
             hooks,
@@ -131,8 +131,8 @@ impl Driver {
     }
 
     /// Drops the rest, which cancels the calls and answers any rebalance that is under way.
-    pub fn into_members(self) -> (Consumer, Pollers, Receiver<()>) {
-        (self.consumer, self.pollers, self.reporter)
+    pub fn into_members(self) -> (Groups, Pollers, Receiver<()>) {
+        (self.groups, self.pollers, self.reporter)
     }
 
     pub fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Error>> {
@@ -190,11 +190,7 @@ impl Driver {
             if !takes_records {
                 continue;
             }
-            self.may_have_records = self.fetcher.poll(|id, log_start, fetch| match fetch {
-                Fetch::Records(records) => self.engine.handle_fetched(id, log_start, records),
-                Fetch::End(end) => self.engine.handle_end_reached(id, log_start, end),
-                Fetch::Failed(error) => self.engine.handle_fetch_failed(id, error.text),
-            });
+            self.may_have_records = self.groups.fetch(&mut self.engine);
         }
         self.workers.flush();
         self.pollers.flush();
@@ -205,15 +201,15 @@ impl Driver {
 
     fn handle(&mut self, event: Event) -> Result<(), Error> {
         match event {
-            Event::Group(GroupEvent::Rebalance(rebalance)) => {
-                self.rebalances.push_back(rebalance);
+            Event::Group(group, GroupEvent::Rebalance(rebalance)) => {
+                self.rebalances.push_back((group, rebalance));
                 if self.rebalances.len() == 1 {
                     self.begin_rebalance();
                 }
             }
-            Event::Group(GroupEvent::Committed(failed)) => self.engine.handle_commit_ended(&failed),
-            Event::Group(GroupEvent::Refused(error)) => self.engine.handle_group_refused(error.text),
-            Event::Group(GroupEvent::Fatal(error)) => return Err(error.into()),
+            Event::Group(_, GroupEvent::Committed(failed)) => self.groups.take_answer(failed, &mut self.engine),
+            Event::Group(_, GroupEvent::Refused(error)) => self.engine.handle_group_refused(error.text),
+            Event::Group(_, GroupEvent::Fatal(error)) => return Err(error.into()),
             Event::Assignments(assignments) => self.engine.handle_assigned(&assignments),
             Event::Described(topic, facts) => self.engine.handle_topic_described(topic, facts.id, facts.partitions),
             Event::SourceDescribed(topic, id) => self.engine.handle_source_described(topic, id),
@@ -247,7 +243,7 @@ impl Driver {
     }
 
     fn begin_rebalance(&mut self) {
-        let Some(Rebalance { kind, partitions, .. }) = self.rebalances.front() else { return };
+        let Some((group, Rebalance { kind, partitions, .. })) = self.rebalances.front() else { return };
         if !partitions.is_empty() {
             let name =
                 |id: &PartitionId| format!("{}/{}", self.plan.owned_topic(id.topic).map_or("", |it| it), id.partition);
@@ -261,21 +257,24 @@ impl Driver {
         match kind {
             RebalanceKind::Assigned => self.surveyor.survey(partitions),
             RebalanceKind::Revoked => self.engine.handle_revoked(partitions),
-            RebalanceKind::Lost => self.engine.handle_lost(),
+            RebalanceKind::Lost => self.engine.handle_lost(*group),
         }
     }
 
     /// Answers the rebalance that is under way: with `starts` if it is an assignment.
     fn end_rebalance(&mut self, starts: Option<&[(PartitionId, Option<i64>)]>) -> Result<(), Error> {
-        let rebalance = self.rebalances.pop_front().expect("the engine answers only what it was told of");
-        let kept = self.engine.read_positions().filter(|(id, _)| !rebalance.partitions.contains(id));
+        let (group, rebalance) = self.rebalances.pop_front().expect("the engine answers only what it was told of");
+        let kept = self
+            .engine
+            .read_positions()
+            .filter(|(id, _)| self.plan.group_of(id.topic) == group && !rebalance.partitions.contains(id));
         let kept: Vec<_> = kept.map(|(id, offset)| (id, Some(offset))).collect();
         match starts {
             Some(starts) => rebalance.accept(starts)?,
             None => rebalance.release()?,
         }
         // librdkafka pauses every partition during a rebalance, and may go on from before the last batch we took.
-        self.consumer.resume(kept)?;
+        self.groups.member(group).resume(kept)?;
         self.begin_rebalance();
         Ok(())
     }
@@ -289,9 +288,9 @@ impl Driver {
             match action {
                 Action::Assign(starts) => self.end_rebalance(Some(&starts))?,
                 Action::Release => self.end_rebalance(None)?,
-                Action::Rejoin => self.consumer.rejoin()?,
-                Action::Pause(id) => self.consumer.pause(id),
-                Action::Resume(id, offset) => self.consumer.resume([(id, offset)])?,
+                Action::Rejoin(group) => self.groups.member(group).rejoin()?,
+                Action::Pause(id) => self.groups.reader_of(id).pause(id),
+                Action::Resume(id, offset) => self.groups.reader_of(id).resume([(id, offset)])?,
                 Action::Write(id) => {
                     let write = self.engine.write(id);
                     if self.plan.settings.create_topics && self.writer.is_first_for_topic(write) {
@@ -307,12 +306,7 @@ impl Driver {
                 Action::Read(reading, id, from) => self.journals.read(reading, id, from, &mut self.engine),
                 Action::StopReading(reading, id) => self.journals.stop(reading, id),
                 Action::Trim(id, before) => self.keeper.trim(self.journals.topic(id).clone(), id.partition, before),
-                Action::Commit(commits) => {
-                    if let Err(error) = self.consumer.commit(&commits) {
-                        self.engine
-                            .handle_commit_ended(&Vec::from_iter(commits.iter().map(|(id, _)| (*id, error.clone()))));
-                    }
-                }
+                Action::Commit(commits) => self.groups.commit(commits, &mut self.engine),
                 Action::Transaction(step) => self.writer.take_step(step)?,
                 Action::Poll(poller, topics) => self.pollers.poll(poller, topics),
                 Action::Acknowledge(poller, acks) => self.pollers.acknowledge(poller, acks),

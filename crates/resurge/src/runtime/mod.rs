@@ -4,12 +4,14 @@ mod assignment;
 pub(crate) mod bell;
 mod control;
 mod driver;
+mod groups;
 mod journals;
 mod keeper;
 mod notices;
 mod pollers;
 mod share_group;
 pub(crate) mod startup;
+pub(crate) mod strays;
 mod transactions;
 pub(crate) mod worker;
 pub(crate) mod workers;
@@ -36,7 +38,8 @@ pub use notices::Outage;
 
 /// What reaches the driver, other than records and the results of calls and writes.
 pub(crate) enum Event {
-    Group(GroupEvent),
+    /// From this one of the plan's groups.
+    Group(usize, GroupEvent),
     Assignments(Vec<Assignment>),
     Described(usize, TopicFacts),
     SourceDescribed(usize, u128),
@@ -93,7 +96,7 @@ async fn start_and_drive(mut setup: Setup) -> Result<(), Error> {
     let bell = Arc::new(Bell::default());
     let (config, plan, wake) = (setup.config.clone(), setup.plan.clone(), bell.for_records());
     let started = tokio::select! {
-        started = on_own_thread(move || startup::start(&config, &plan, wake)) => started?,
+        started = on_own_thread(move || startup::start(&config, &plan, &wake)) => started?,
         // Only a stop can come before the start.
         _ = setup.events.recv() => return Ok(()),
     };
@@ -102,10 +105,10 @@ async fn start_and_drive(mut setup: Setup) -> Result<(), Error> {
     is_running.store(true, Ordering::Release);
     let result = std::future::poll_fn(|context| driver.poll(context)).await;
     is_running.store(false, Ordering::Release);
-    let (consumer, pollers, reporter) = driver.into_members();
+    let (groups, pollers, reporter) = driver.into_members();
     let (wait_for_pollers, limit) = (pollers.close(), LEAVE_TIME.mul_f64(0.8));
     tokio::join!(
-        on_own_thread(move || consumer.close(limit)),
+        on_own_thread(move || groups.close(limit)),
         on_own_thread(move || wait_for_pollers(limit)),
         on_own_thread(move || reporter.recv_timeout(limit).ok()),
     );

@@ -1,5 +1,6 @@
 //! What is checked before joining the group, so that a mistake is an error at once and not a hang later.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use resurge_core::engine::PartitionId;
@@ -11,6 +12,7 @@ use resurge_core::topics::{self, Flaw, Needed, Role, TopicFacts};
 use resurge_kafka::{self as kafka, Admin, ErrorKind, Lookup, Wake};
 
 use super::control::Control;
+use super::groups::Groups;
 use crate::{Config, Error};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
@@ -23,10 +25,12 @@ pub(crate) const BATCH_BYTES_MAX: u64 = 512 * 1024;
 
 pub(super) struct Started {
     pub kafka: kafka::Config,
-    pub consumer: kafka::Consumer,
+    pub groups: Groups,
     pub sources: Vec<TopicFacts>,
-    /// By source, the topic whose partitions the consumer group owns.
+    /// By source and tier, the topic whose partitions a consumer group owns.
     pub owned: Vec<TopicFacts>,
+    /// The sources, and the topics that are written to.
+    pub found: Vec<(Arc<str>, TopicFacts)>,
     pub share: Option<ShareFacts>,
     /// A batch above a topic's limit fails whole, though each of its records would fit.
     pub batch_bytes: u64,
@@ -45,13 +49,11 @@ pub(crate) fn describe_sources(plan: &Plan, lookup: &Lookup, admin: &Admin) -> R
 }
 
 /// Blocks until Kafka is known to be usable.
-pub(super) fn start(config: &Config, plan: &Plan, wake: Wake) -> Result<Started, Error> {
+pub(super) fn start(config: &Config, plan: &Arc<Plan>, wake: &Wake) -> Result<Started, Error> {
     let refused = |error| config.explain_properties(error);
     let kafka = kafka::Config::new(&plan.settings).map_err(refused)?;
-    let owned =
-        Vec::from_iter((0..plan.topics.len()).map(|topic| plan.owned_topic(topic).cloned().unwrap_or_default()));
-    let consumer = kafka::Consumer::new(&kafka, &owned, wake).map_err(refused)?;
-    let lookup = consumer.lookup();
+    let groups = Groups::new(&kafka, plan, wake).map_err(refused)?;
+    let lookup = groups.member(0).lookup();
     lookup.connect(&plan.topics[0].name, CONNECT_LIMIT).map_err(|error| unreachable(&plan.settings.brokers, &error))?;
     let admin = Admin::new(&kafka).map_err(refused)?;
     let sources = describe_sources(plan, &lookup, &admin)?;
@@ -60,21 +62,43 @@ pub(super) fn start(config: &Config, plan: &Plan, wake: Wake) -> Result<Started,
         false => check_commits(&lookup, plan, &sources).map(|()| None)?,
     };
 
-    let (mut batch_bytes, mut owned) = (BATCH_BYTES_MAX, sources.clone());
+    super::strays::check(&kafka, plan, &lookup)?;
+
+    let names = plan.topics.iter().map(|topic| topic.name.clone());
+    let (mut batch_bytes, mut found) = (BATCH_BYTES_MAX, Vec::from_iter(names.zip(sources.clone())));
+    for tier in plan.tiers.iter().filter(|tier| tier.delay.is_none()) {
+        found.push((tier.name.clone(), describe_drained(&lookup, &admin, &tier.name)?));
+    }
     for needed in &topics::needed(plan, &sources) {
         let facts = provide(&lookup, &admin, needed, plan.settings.create_topics)?;
         batch_bytes = batch_bytes.min(facts.message_bytes().map_or(u64::MAX, |limit| limit / 2).max(1));
-        match needed.check(&facts) {
-            Some(Flaw::Unsafe(message)) => return Err(Error::Topic(message)),
-            Some(Flaw::Doubtful(message)) => tracing::warn!("{message}"),
-            None => {}
-        }
-        if let Some(topic) = (0..owned.len()).find(|&topic| plan.owned_topic(topic) == Some(&needed.name)) {
-            owned[topic] = facts;
-        }
+        accept(needed, &facts)?;
+        found.push((needed.name.clone(), facts));
     }
+    let facts_of =
+        |topic| found.iter().find(|(name, _)| plan.owned_topic(topic) == Some(name)).map(|(_, facts)| facts.clone());
+    let owned = plan.read_topics().map(|topic| facts_of(topic).unwrap_or_default()).collect();
     let control = Control::open(&kafka, plan, &lookup, &admin, &sources)?;
-    Ok(Started { kafka, consumer, sources, owned, share, batch_bytes, control })
+    Ok(Started { kafka, groups, sources, owned, found, share, batch_bytes, control })
+}
+
+pub(crate) fn describe_drained(lookup: &Lookup, admin: &Admin, tier: &str) -> Result<TopicFacts, Error> {
+    inspect(lookup, admin, tier, Duration::ZERO).map_err(|error| match error.kind {
+        ErrorKind::UnknownTopic => {
+            Error::Topic(format!("the topic {tier} does not exist; check retry.drain, or take it out"))
+        }
+        _ => unusable(tier, "Read", &error),
+    })
+}
+
+/// Refuses a topic that would lose records, and warns of one that may not do.
+pub(crate) fn accept(needed: &Needed, facts: &TopicFacts) -> Result<(), Error> {
+    match needed.check(facts) {
+        Some(Flaw::Unsafe(message)) => return Err(Error::Topic(message)),
+        Some(Flaw::Doubtful(message)) => tracing::warn!("{message}"),
+        None => {}
+    }
+    Ok(())
 }
 
 /// What can't be read now is checked at each take-over.
@@ -174,7 +198,7 @@ pub(crate) fn provide(lookup: &Lookup, admin: &Admin, needed: &Needed, may_creat
     let permissions = match role {
         Role::Retry => "Read, Write and Delete",
         Role::DeadLetter => "Write",
-        Role::Control | Role::States => "Read and Write",
+        Role::Control | Role::States | Role::Tier => "Read and Write",
     };
     found.map_err(|error| unusable(name, permissions, &error))
 }

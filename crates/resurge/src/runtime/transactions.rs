@@ -14,7 +14,7 @@ use super::Event;
 pub(super) struct Transactions {
     plan: Arc<Plan>,
     timeout: Duration,
-    member: Lookup,
+    members: Arc<[Lookup]>,
     steps: mpsc::Sender<(Transactor, TransactionStep)>,
     /// The topics that handlers have emitted to.
     pub emitted: BTreeSet<Arc<str>>,
@@ -22,13 +22,13 @@ pub(super) struct Transactions {
 
 impl Transactions {
     /// Each step's result comes as [`Event::StepEnded`].
-    pub fn spawn(plan: &Arc<Plan>, member: Lookup, events: UnboundedSender<Event>) -> Option<Self> {
+    pub fn spawn(plan: &Arc<Plan>, members: Arc<[Lookup]>, events: UnboundedSender<Event>) -> Option<Self> {
         let &TransactionPlan { timeout, .. } = plan.transactions.as_ref()?;
         let (steps, queue) = mpsc::channel::<(Transactor, _)>();
         std::thread::spawn(move || {
             queue.iter().for_each(|(transactor, step)| drop(events.send(Event::StepEnded(transactor.take(&step)))))
         });
-        Some(Self { plan: plan.clone(), timeout, member, steps, emitted: BTreeSet::new() })
+        Some(Self { plan: plan.clone(), timeout, members, steps, emitted: BTreeSet::new() })
     }
 
     pub fn producer(
@@ -42,10 +42,11 @@ impl Transactions {
             topic.journal.iter().try_for_each(|journal| producer.prepare(&journal.topic, Purpose::Journals))?;
             topic.policy.ladders().try_for_each(|it| producer.prepare(&it.dead_letter_topic, Purpose::DeadLetters))?;
         }
+        self.plan.tiers.iter().try_for_each(|tier| producer.prepare(&tier.name, Purpose::DeadLetters))?;
         Ok(producer)
     }
 
     pub fn take(&self, producer: &Producer, step: TransactionStep) {
-        self.steps.send((producer.transactor(self.member.clone(), self.timeout / 2), step)).ok();
+        self.steps.send((producer.transactor(self.members.clone(), self.timeout / 2), step)).ok();
     }
 }

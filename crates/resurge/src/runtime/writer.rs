@@ -76,8 +76,14 @@ impl Writer {
     }
 
     pub fn send(&mut self, id: WriteId, write: &Write) -> Result<(), WriteError> {
-        let purpose = if write.kind == WriteKind::DeadLetter { Purpose::DeadLetters } else { Purpose::Outputs };
-        self.with(purpose, |producer| producer.send((&write.topic, None), &write.payload, write.headers(), id.0))
+        let purpose = match write.kind {
+            WriteKind::DeadLetter | WriteKind::Hop => Purpose::DeadLetters,
+            WriteKind::Output => Purpose::Outputs,
+            WriteKind::Request => Purpose::Journals,
+        };
+        self.with(purpose, |producer| {
+            producer.send((&write.topic, write.partition), &write.payload, write.headers(), id.0)
+        })
     }
 
     /// Nothing after an entry that fails would count, so it stops there.

@@ -78,6 +78,7 @@ impl Handlers for Users {
         match write.kind {
             WriteKind::DeadLetter => self.report.dead_letters.push(written),
             WriteKind::Output => self.report.outputs.push(written),
+            WriteKind::Hop | WriteKind::Request => {}
         }
     }
 
@@ -113,7 +114,7 @@ pub(super) fn run(Trial { consumer, inputs, seed, .. }: Trial) -> Result<Report,
             report: Report::default(),
         };
         let mut world =
-            World::new(Broker::new(&vec![1; plan.topics.len()], Protocol::Incremental), TIMING, users, seed);
+            World::new(Broker::new(&vec![1; plan.read_topics().len()], Protocol::Incremental), TIMING, users, seed);
         world.start_member(plan.clone(), Duration::ZERO);
         // The group begins before the first record, whatever `start` says.
         world.run_until(start_time());

@@ -31,7 +31,7 @@ impl Real {
 
     fn take(&mut self, producer: usize, step: TransactionStep) -> Result<(), TransactionErrorKind> {
         let member = self.member(0).consumer.lookup();
-        self.producers[producer].transactor(member, PATIENCE).take(&step).map_err(|error| error.kind)
+        self.producers[producer].transactor([member].into(), PATIENCE).take(&step).map_err(|error| error.kind)
     }
 }
 
@@ -94,14 +94,14 @@ impl Kafka for Real {
 
     fn join(&mut self) {
         let mut consumer =
-            Consumer::new(&self.config, std::slice::from_ref(&self.topic.name), Arc::new(|| ())).unwrap();
+            Consumer::new(&self.config.consumer(), std::slice::from_ref(&self.topic.name), Arc::new(|| ())).unwrap();
         let (sender, events) = mpsc::channel();
         consumer.join(move |event| drop(sender.send(event))).unwrap();
         self.members.push(Some(RealMember { rebalance: None, events, fetcher: consumer.fetcher(), consumer }));
     }
 
     fn leave(&mut self, member: usize) {
-        self.members[member].take().unwrap().consumer.close(PATIENCE);
+        self.members[member].take().unwrap().consumer.close().unwrap().recv_timeout(PATIENCE).ok();
     }
 
     fn step(&mut self, member: usize) -> Option<Step> {

@@ -135,7 +135,8 @@ impl Shares for Real {
         let (topic, mut settings) = (Topic::new(1), resurge::Settings::default());
         (settings.brokers, settings.group) = (topic.brokers.clone(), topic.name.clone());
         let config = resurge_kafka::Config::new(&settings).unwrap();
-        let consumer = resurge_kafka::Consumer::new(&config, &[&topic.name], std::sync::Arc::new(|| ())).unwrap();
+        let consumer =
+            resurge_kafka::Consumer::new(&config.consumer(), &[&topic.name], std::sync::Arc::new(|| ())).unwrap();
         let wanted = [
             ("share.auto.offset.reset", "earliest".to_owned()),
             ("share.record.lock.duration.ms", facts.lock.as_millis().to_string()),

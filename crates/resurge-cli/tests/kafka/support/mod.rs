@@ -1,6 +1,7 @@
 mod kafka;
 mod library;
 mod member;
+mod operator;
 mod proxy;
 mod server;
 
@@ -10,6 +11,7 @@ pub use std::time::{Duration, Instant};
 pub use kafka::*;
 pub use library::*;
 pub use member::*;
+pub use operator::*;
 pub use proxy::*;
 pub use server::*;
 

@@ -261,7 +261,7 @@ impl Engine {
         if may_wait && self.memory.runs_are_full(moving) {
             return false;
         }
-        let guard = &mut self.guards[partition.id.topic];
+        let guard = &mut self.guards[partition.topic];
         let room = if partition.leaving.is_some() { 0 } else { room.min(guard.parking_room) };
         let Partition { journal, ledger, .. } = partition;
         let (mut parked, newly_parked) = journal.compose(|entry| ledger[entry].cost(), room, cost_max);

@@ -85,7 +85,7 @@ impl Engine {
 
     pub(super) fn send_claim(&mut self, ownership: Ownership) {
         let (Partition { journal, id, .. }, nonce) = (self.partitions.expect(ownership), self.rng.u64(..));
-        let entry = Entry::Claim { nonce, topic: &self.plan.topics[id.topic].name, group: &self.consumer_group }
+        let entry = Entry::Claim { nonce, topic: &self.plan.topics[id.topic].name, group: &self.plan.groups[0] }
             .encode(self.now);
         let append = Append { id: AppendId(self.append_count), payload: Payload::default(), entry };
         (journal.outbox.ids, journal.outbox.sent_at) = (self.append_count..self.append_count + 1, self.now);
@@ -183,7 +183,7 @@ impl Engine {
     pub(super) fn abandon(&mut self, ownership: Ownership, cause: &str) {
         let source = self.partitions.expect(ownership).source.clone();
         self.notify(Notice::JournalFailed(source, format!("{cause}; joining the group again")));
-        self.fence();
+        self.fence(0);
     }
 
     fn take_entry(&mut self, ownership: Ownership, record: &Fetched) {
@@ -193,7 +193,7 @@ impl Engine {
         let is_first = !journal.tail.reader.has_begun();
         let read = match journal.tail.reader.read(
             record,
-            (&self.plan.topics[partition.id.topic].name, &self.consumer_group),
+            (&self.plan.topics[partition.id.topic].name, &self.plan.groups[0]),
             self.now,
         ) {
             Ok(read) => read,

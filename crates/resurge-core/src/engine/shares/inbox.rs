@@ -83,20 +83,6 @@ impl Partition {
         matches!(&self.role, Role::Inbox(inbox) if inbox.stand_ins.contains_key(&position))
     }
 
-    /// Whether it is an inbox with something unread.
-    pub fn may_have_requests(&self) -> bool {
-        matches!(self.role, Role::Inbox(_)) && !(self.is_at_end && self.backlog.is_empty())
-    }
-
-    /// Where an entry's record is in its source.
-    #[inline]
-    pub fn origin(&self, index: u32) -> (PartitionId, i64) {
-        let record = &self.ledger[index].record;
-        let Role::Inbox(_) = self.role else { return (self.id, record.offset) };
-        let (partition, offset) = Inbox::key(record);
-        (PartitionId { partition, ..self.id }, offset as i64)
-    }
-
     /// Gives a new entry the failures that its request has, unless the progress map has later ones.
     pub fn adopt_request(&mut self, index: u32, memory: &mut Memory, now: Time) {
         let (Role::Inbox(inbox), entry) = (&self.role, &self.ledger[index]) else { return };

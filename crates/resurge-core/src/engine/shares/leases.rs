@@ -90,7 +90,7 @@ impl Partition {
     pub fn may_divert(&self, index: u32) -> bool {
         let entry = &self.ledger[index];
         match &self.role {
-            Role::Source => false,
+            Role::Source | Role::Tier(_) => false,
             Role::Inbox(_) => self.is_stand_in(entry.record.offset),
             Role::Lease(lease) => {
                 !lease.parks && !lease.is_last_chance && entry.trouble.as_ref().is_some_and(|it| it.failures.is_some())

@@ -212,7 +212,7 @@ impl Engine {
                         rejected.insert(pending.record, failure);
                         continue;
                     }
-                    WriteKind::DeadLetter => pending.back_off(&error.text, self.now, self.rng.f64()),
+                    _ => pending.back_off(&error.text, self.now, self.rng.f64()),
                 },
                 _ => transactions.blame_topic(&pending.write.topic, &error.text, self.now, self.rng.f64()),
             }

@@ -51,7 +51,7 @@ impl Engine {
         if may_have_committed {
             self.resume_from_commits("a commit's outcome can't be learned from its producer");
         } else if kind == Kind::Evicted && self.partitions.iter().any(|it| it.leaving != Some(Leaving::Lost)) {
-            self.fence();
+            self.fence_all();
         }
         let needs_only_abort = matches!(kind, Kind::Abortable | Kind::Rebalancing | Kind::Evicted);
         if needs_only_abort && was == State::Committing && !may_have_committed {
@@ -135,8 +135,8 @@ impl Engine {
     /// Drops all that isn't committed, and has the partitions assigned anew, which shows what is.
     fn resume_from_commits(&mut self, cause: &str) {
         self.notify(Notice::Resuming(cause.to_owned()));
-        self.fence();
-        self.rejoin_at = Some(self.now);
+        self.fence_all();
+        self.rejoin_at.fill(Some(self.now));
     }
 
     fn roll_back(&mut self) -> Rest {

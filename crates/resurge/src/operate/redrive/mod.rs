@@ -167,6 +167,7 @@ impl DeadLetters {
     fn is_own_topic(&self, name: &str) -> bool {
         let is_planned = |plan: &Arc<Plan>| {
             *plan.control_topic == *name
+                || plan.tiers.iter().any(|tier| *tier.name == *name)
                 || plan.topics.iter().flat_map(|topic| &topic.journal).any(|journal| *journal.topic == *name)
         };
         self.plan.iter().any(is_planned)
@@ -219,16 +220,16 @@ impl DeadLetters {
 fn source_of(group: &Group, letter: &Letter<'_>) -> Result<usize, Error> {
     let (place, name) = (&letter.place, &group.plan.settings.group);
     let topic =
-        letter.account.topic.as_deref().and_then(|topic| group.plan.topic_index(topic)).filter(|_| letter.is_of(name));
-    match topic.map(|topic| (topic, &group.plan.topics[topic])) {
-        Some((topic, plan)) if plan.journal.is_some() => Ok(topic),
+        letter.account.topic.as_deref().and_then(|topic| group.plan.index_of(topic)).filter(|_| letter.is_of(name));
+    match topic.map(|topic| group.plan.source_of(topic)).map(|topic| (topic, &group.plan.topics[topic])) {
+        Some((topic, plan)) if plan.journal.is_some() || !plan.tiers.is_empty() => Ok(topic),
         Some((_, plan)) => Err(Error::Refused(format!(
-            "a redrive to one group goes through its retry topic, and {0} has layout = \"none\"; switch to \"journal\", or \
+            "a redrive to one group goes through its retry topic, and {0} has none; switch to layout = \"journal\", or \
              send to every group with --to {0}",
             plan.name
         ))),
         None => Err(Error::Refused(format!(
-            "{place} is not resurge's dead letter of the group {name:?} and one of its topics; send it to a topic with --to, \
+            "{place} is not resurge's or Spring's dead letter of the group {name:?} and one of its topics; send it to a topic with --to, \
              select others, or write it off with `resurge dlt discard {place}`"
         ))),
     }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use resurge_core::journal::{self, HEADER};
 use resurge_core::letters::{Letter, Marks, Outcomes, Pace, Place, REDRIVEN_HEADER, State};
-use resurge_core::record::Header;
+use resurge_core::record::{Header, Source};
 use resurge_core::topics::{self, Role};
 use resurge_kafka::Purpose;
 
@@ -35,8 +35,17 @@ const PATIENCE: Duration = Duration::from_secs(3);
 /// Where a source's letters go.
 struct Target {
     topic: Arc<str>,
-    addressee: u64,
     partitions: i32,
+    way: Way,
+}
+
+enum Way {
+    /// As a record of its own, which every group of the topic reads.
+    Plain,
+    /// As a request in the journal of this source, for this addressee.
+    Request(Source, u64),
+    /// As a hop in the first tier of this source, which may be one that the brokers stamp.
+    Hop(Source, bool),
 }
 
 fn takes_records(group: &Group) -> Result<bool, Error> {
@@ -73,22 +82,31 @@ impl<'a> Run<'a> {
         if let Some(to) = &plan.options.to {
             let facts = startup::inspect(cluster.lookup(), cluster.admin(), to, Duration::ZERO);
             limits.extend(facts.map_err(|error| unwritable(to, &error))?.message_bytes());
-            targets.push(Some(Target { topic: to.as_str().into(), addressee: 0, partitions: 0 }));
+            targets.push(Some(Target { topic: to.as_str().into(), partitions: 0, way: Way::Plain }));
         }
         if let Some(group) = &plan.group {
             group.provide_letter_topics()?;
             let (needed, is_share) = (topics::needed(&group.plan, &group.sources), group.plan.settings.is_share());
-            room = if is_share { u64::MAX } else { group.plan.slots_max() };
+            let has_index = !is_share && group.plan.topics.iter().any(|topic| topic.journal.is_some());
+            room = if has_index { group.plan.slots_max() } else { u64::MAX };
+            // Outcomes are followed only through the tiers that exist by now.
+            needed.iter().filter(|it| it.role == Role::Tier).try_for_each(|tier| cluster.provide(tier).map(drop))?;
             for (topic, source) in group.plan.topics.iter().enumerate() {
-                let is_own = |it: &&topics::Needed| {
-                    it.role == Role::Retry && source.journal.iter().any(|own| own.topic == it.name)
-                };
-                let log = needed.iter().find(is_own).map(|needed| cluster.provide(needed)).transpose()?;
+                let (name, facts) = (&group.plan.settings.group, &group.sources[topic]);
+                let first_tier = group.plan.tiers[source.tiers.clone()].first().map(|tier| &tier.name);
+                let own = source.journal.as_ref().map(|journal| &journal.topic).or(first_tier);
+                let log =
+                    needed.iter().find(|it| Some(&it.name) == own).map(|needed| cluster.provide(needed)).transpose()?;
                 limits.extend(log.as_ref().and_then(|log| log.facts.message_bytes()));
+                let current = Source::new(name, source.name.clone(), facts.id, 0);
                 targets.push(log.map(|log| Target {
-                    addressee: journal::addressee(&source.name, &group.plan.settings.group),
-                    partitions: if is_share { log.facts.partitions } else { group.sources[topic].partitions } as i32,
+                    partitions: if is_share || source.is_tiered { log.facts.partitions } else { facts.partitions }
+                        as i32,
                     topic: log.name,
+                    way: match first_tier {
+                        Some(_) => Way::Hop(current, facts.is_append_time()),
+                        None => Way::Request(current, journal::addressee(&source.name, name)),
+                    },
                 }));
                 // This also refuses a retry topic that is another group's.
                 let contents = group.contents(topic, None, &Default::default(), |_| (!is_share).then_some(()))?;
@@ -168,24 +186,33 @@ impl<'a> Run<'a> {
 
     pub fn send(&mut self, letter: &Letter<'_>) -> Result<(), Error> {
         let source = self.plan.group.as_ref().map_or(Ok(0), |group| source_of(group, letter))?;
-        let Target { topic, addressee, partitions } = self.targets[source].as_ref().expect("it has a retry topic");
-        let (name, value, partition) = match &self.plan.group {
-            Some(group) => {
-                let is_share = group.plan.settings.is_share();
-                let number = if is_share {
-                    fastrand::i32(0..*partitions)
-                } else {
-                    letter.account.partition.unwrap_or(0) % partitions
-                };
-                (HEADER, letter.request(*addressee, self.id, is_share), Some(number))
+        let Target { topic, partitions, way } = self.targets[source].as_ref().expect("it has a retry topic");
+        let (settings, same) = (self.plan.group.as_ref().map(|group| &group.plan.settings), letter.account.partition);
+        fn with<'a>(
+            own: impl Iterator<Item = Header<'a>>,
+            name: &'a str,
+            value: &'a [u8],
+        ) -> impl Iterator<Item = Header<'a>> {
+            own.chain([Header { name: name.as_bytes(), value: Some(value) }])
+        }
+        let sent = match (way, settings) {
+            (Way::Request(source, addressee), Some(settings)) => {
+                let number =
+                    if settings.is_share() { fastrand::i32(0..*partitions) } else { same.unwrap_or(0) % partitions };
+                let entry = letter.request(source, *addressee, self.id, settings.is_share());
+                self.sender.send((topic, Some(number)), letter.payload, with(letter.own_headers(), HEADER, &entry))
             }
-            None => (REDRIVEN_HEADER, letter.account.redrives.saturating_add(1).to_string().into_bytes(), None),
+            (Way::Hop(source, is_append_time), Some(settings)) => {
+                let headers = letter.hop_headers(source, (&settings.group, *is_append_time), self.id, now());
+                self.sender.send((topic, same.filter(|number| number < partitions)), letter.payload, headers.iter())
+            }
+            _ => {
+                let own = letter.own_headers().filter(|header| header.name != REDRIVEN_HEADER.as_bytes());
+                let count = letter.account.redrives.saturating_add(1).to_string();
+                self.sender.send((topic, None), letter.payload, with(own, REDRIVEN_HEADER, count.as_bytes()))
+            }
         };
-        let own =
-            letter.own_headers().filter(|header| partition.is_some() || header.name != REDRIVEN_HEADER.as_bytes());
-        let headers = own.chain([Header { name: name.as_bytes(), value: Some(&value) }]);
-        let number =
-            self.sender.send((topic, partition), letter.payload, headers).map_err(|error| unwritable(topic, &error))?;
+        let number = sent.map_err(|error| unwritable(topic, &error))?;
         self.batch.push((letter.place.clone(), number));
         self.batch_bytes += letter.payload.size();
         Ok(())
