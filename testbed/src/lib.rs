@@ -1,5 +1,6 @@
-//! Runs real Apache Kafka, the Java tools, PostgreSQL and Prometheus, for the tests and benchmarks.
+//! Runs real Apache Kafka, the Java tools, Spring, PostgreSQL, Prometheus and Chromium, for the tests and benchmarks.
 
+pub mod browser;
 mod cluster;
 pub mod java;
 pub mod postgres;

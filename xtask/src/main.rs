@@ -155,6 +155,7 @@ fn test(keep: bool, arguments: &[String]) -> Result<()> {
     }
     testbed::java::kafka()?;
     testbed::spring::service("SpringService")?;
+    testbed::browser::node()?;
     testbed::postgres::programs()?;
     testbed::prometheus::programs()?;
     run(&mut cargo(&["test", "--workspace", "--no-run"]))?;

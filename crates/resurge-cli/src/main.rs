@@ -7,6 +7,7 @@ mod display;
 mod handlers;
 mod metrics;
 mod options;
+mod web;
 mod webhook;
 
 use std::io::{self, IsTerminal, Write};

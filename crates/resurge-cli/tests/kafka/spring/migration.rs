@@ -112,8 +112,7 @@ fn old_tiers_are_drained_into_the_journal_and_never_stranded() {
     let twice = calls_of(&server, "15");
     assert!(twice[1].at >= twice[0].at + millis(2000) && twice[1].header("resurge-redrives").is_none());
     assert_eq!(twice[0].header("idempotency-key"), twice[1].header("idempotency-key"));
-    let requests = topic.read(&topic.retry).into_iter().filter(|entry| entry.payload() == Some(b"fail 9"));
-    assert_eq!((requests.count(), topic.read(&second).len()), (2, 14));
+    assert_eq!((member.log().matches("parked=true").count(), topic.read(&second).len()), (2, 14));
     let letters = topic.dead_letters();
     assert_eq!(
         (summaries(&letters), letters[0].get("redrives")),
