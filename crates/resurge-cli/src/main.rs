@@ -68,6 +68,10 @@ enum Command {
     /// Look at dead letters, send them back, or write them off
     #[command(subcommand)]
     Dlt(Box<commands::dlt::Command>),
+    /// Play a scenario on the real engine, in virtual time
+    Simulate(commands::simulate::Arguments),
+    /// Watch scenarios in a browser, and change their policies and faults
+    Playground(commands::simulate::playground::Arguments),
     /// Print a shell's completions
     Completions {
         /// The shell
@@ -103,6 +107,8 @@ fn main() -> ExitCode {
         Command::Trace(arguments) => commands::trace::run(&file, arguments),
         Command::Try(arguments) => on_runtime(commands::trial::run(&file, arguments)),
         Command::Dlt(command) => commands::dlt::run(&file, *command),
+        Command::Simulate(arguments) => commands::simulate::run(&file, arguments),
+        Command::Playground(arguments) => on_runtime(commands::simulate::playground::run(&file, arguments)),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "resurge", &mut script);

@@ -21,6 +21,11 @@ pub struct FileOption {
 }
 
 impl FileOption {
+    /// The file, if one was named.
+    pub fn named(&self) -> Option<&Path> {
+        self.config.as_deref()
+    }
+
     pub fn path(&self) -> &Path {
         self.config.as_deref().unwrap_or(Path::new("resurge.toml"))
     }

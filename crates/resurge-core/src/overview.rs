@@ -234,8 +234,8 @@ impl Evidence {
             partition: id.partition,
             committed: map.map(ProgressMap::base),
             lag: (!plan.settings.is_share() && !is_tier).then_some(unread.max(0) as u64 + holes.len() as u64),
-            waiting: failed().count() - held,
-            parked: if is_tier { unread.max(0) as usize + holes.len() - failed().count() } else { parked },
+            waiting: if is_tier { 0 } else { failed().count() - held },
+            parked: if is_tier { unread.max(0) as usize + holes.len() - held } else { parked },
             held,
             delayed: oldest.into_iter().chain(delayed).take(DELAYED_LISTED).collect(),
             ..PartitionOverview::default()

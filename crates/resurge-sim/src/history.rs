@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use resurge_core::control::Command;
-use resurge_core::engine::{Ack, Commit, PartitionId, Status};
+use resurge_core::engine::{Ack, Commit, Notice, PartitionId, Status};
 use resurge_core::journal::{Entry, Request};
 use resurge_core::progress::{ProgressMap, Standing};
 use resurge_core::record::{Fetched, Payload};
@@ -91,6 +91,8 @@ pub enum Event {
     DeadLettered(Position, Reason, Payload),
     /// A record's hop became readable at this position of a tier. Without the added headers it is this.
     Forwarded(Position, Position, Payload),
+    /// A member gave a hop its last attempt back, over another member's outage.
+    Refunded(Position),
     /// The broker refused one of a record's outputs, as it always will.
     Rejected(Position),
     /// A transaction has committed this one of a record's outputs, or with `None` its dead letter.
@@ -111,6 +113,10 @@ pub enum Event {
     Observed(MemberId, Box<Status>, u64),
     /// A member lost its partitions, or was evicted.
     FellOut(MemberId),
+    /// A member's process died.
+    Killed(MemberId),
+    /// A member told its user this.
+    Noticed(MemberId, Box<Notice>),
     /// A member has begun to stop in order.
     Stopping(MemberId),
     /// A member ended this long after it was asked to.
@@ -226,6 +232,7 @@ impl fmt::Display for Event {
                 write!(f, "the broker stores {position}'s dead letter: {reason}")
             }
             Self::Forwarded(position, hop, _) => write!(f, "{position} is forwarded to {hop}"),
+            Self::Refunded(position) => write!(f, "{position} gets its last attempt back"),
             Self::Rejected(position) => write!(f, "the broker refuses an output of {position}"),
             Self::Published(position, Some(index)) => write!(f, "a transaction commits output {index} of {position}"),
             Self::Published(position, None) => write!(f, "a transaction commits {position}'s dead letter"),
@@ -248,6 +255,8 @@ impl fmt::Display for Event {
                 problems.try_for_each(|(it, problem)| write!(f, "; {}/{}: {problem}", it.topic, it.partition))
             }
             Self::FellOut(member) => write!(f, "m{member} falls out of the group"),
+            Self::Killed(member) => write!(f, "m{member} is killed"),
+            Self::Noticed(member, notice) => write!(f, "m{member} says {notice:?}"),
             Self::Stopping(member) => write!(f, "m{member} begins to stop"),
             Self::Stopped(member, took) => write!(f, "m{member} has stopped, in {}", Human(*took)),
             Self::Fault(_) => write!(f, "a fault is under way"),
@@ -275,6 +284,7 @@ impl Event {
             | Self::CallEnded(_, position, _)
             | Self::Emitted(position, _)
             | Self::Forwarded(position, ..)
+            | Self::Refunded(position)
             | Self::Rejected(position)
             | Self::Published(position, _)
             | Self::DeadLettered(position, ..)

@@ -21,7 +21,7 @@ mod runtime;
 pub mod testing;
 
 pub use classify::{BoxError, Judged, OrVerdict, Policy, causes};
-pub use config::{Config, ConfigError};
+pub use config::{Config, ConfigError, TomlFile};
 pub use consumer::Consumer;
 pub use error::Error;
 pub use handle::Handle;

@@ -8,6 +8,7 @@ pub mod init;
 pub mod orders;
 pub mod run;
 pub mod show;
+pub mod simulate;
 pub mod status;
 pub mod topics;
 pub mod trace;

@@ -153,6 +153,18 @@ impl Engine {
     /// A record is given up only against evidence that the fault is its own, or once there is none to be had.
     pub(super) fn reach_cap(&mut self, id: CallId, reason: Reason, rule: Option<usize>) {
         let partition = self.partitions.expect(id.ownership);
+        let is_closed = matches!(self.guards[partition.topic].state, State::Closed | State::Checking);
+        if is_closed
+            && matches!(reason, Reason::Exhausted | Reason::Expired)
+            && partition.has_brought_failures(id.entry)
+        {
+            return self.doubt_hop(id, Standing::GivenUp { reason, rule });
+        }
+        self.judge(id, reason, rule);
+    }
+
+    pub(super) fn judge(&mut self, id: CallId, reason: Reason, rule: Option<usize>) {
+        let partition = self.partitions.expect(id.ownership);
         let guard = &mut self.guards[partition.topic];
         let is_blamed =
             guard.blames(&partition.ledger[id.entry].troubled().history) || partition.has_brought_failures(id.entry);

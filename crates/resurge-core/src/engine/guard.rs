@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::inquiry::Inquiry;
 use super::{CallId, Ownership};
 use crate::plan::{LIMIT_WINDOW, OUTAGE_KEYS};
 use crate::policy::History;
@@ -51,6 +52,7 @@ pub(super) struct Guard {
     pub doubted: Vec<CallId>,
     /// The records that go to their next tier if the check finds no outage, each with its due time.
     pub unforwarded: Vec<(CallId, Time)>,
+    pub inquiry: Inquiry,
     pub last_success: Option<Time>,
     /// The latest start of a call that has succeeded in this process.
     pub proven_at: Time,
@@ -92,6 +94,7 @@ impl Default for Guard {
             latest_failure: None,
             doubted: Vec::new(),
             unforwarded: Vec::new(),
+            inquiry: Inquiry::default(),
             last_success: None,
             proven_at: Time::EPOCH,
             active_at: Time::EPOCH,
@@ -141,7 +144,7 @@ impl Guard {
         (self.last_success, self.proven_at) = (Some(now), self.proven_at.max(started));
         self.successes += 1;
         self.ended += 1;
-        !self.spell.is_empty() || !self.doubted.is_empty()
+        !self.spell.is_empty() || !self.doubted.is_empty() || !self.inquiry.hops.is_empty()
     }
 
     /// Whether a call has succeeded since the record first failed, which puts the blame on the record.

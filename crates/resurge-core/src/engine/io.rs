@@ -233,6 +233,8 @@ pub enum Action {
     Poll(usize, Vec<usize>),
     /// Have this poller acknowledge these offsets.
     Acknowledge(usize, Vec<(PartitionId, i64, Ack)>),
+    /// Read the commits of all this source's partitions, and report them.
+    Inquire(usize),
     /// Cancel the calls of this ownership, and report each as cancelled.
     Cancel(Ownership),
     /// Let go of the partitions that were revoked or lost.
@@ -327,6 +329,8 @@ pub enum Notice {
     OutageEnded(Arc<str>, Duration),
     /// This topic's outage has outlasted `outage.limit`, or an operator has ended it.
     OutageLapsed(Arc<str>),
+    /// This hop's last attempt fell in an outage that other members have seen, and is given back.
+    Refunded(Delivery),
     /// This topic's calls are throttled, so fewer run at a time.
     Throttled(Arc<str>),
     /// This record's dead letter would exceed `dead_letter.limit`, so its topic is paused.

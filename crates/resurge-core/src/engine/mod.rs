@@ -16,6 +16,7 @@ mod commits;
 mod entry;
 mod failures;
 mod guard;
+mod inquiry;
 mod intake;
 mod io;
 mod isolation;
@@ -320,8 +321,15 @@ impl Engine {
         let timer = self.timers.peek().map(|Reverse((due, _))| *due);
         let hand_over = self.hand_over.as_ref().and_then(|hand_over| hand_over.next_deadline(self.now));
         let limiters = self.limiters.iter().filter_map(Limiter::next_deadline);
-        let others =
-            [timer, hand_over, self.next_guard_deadline(), self.intake_waits_until(), self.next_share_deadline()];
+        let inquiry = self.guards.iter().filter_map(|guard| guard.inquiry.next_deadline()).min();
+        let others = [
+            timer,
+            inquiry,
+            hand_over,
+            self.next_guard_deadline(),
+            self.intake_waits_until(),
+            self.next_share_deadline(),
+        ];
         let commit = match &self.transactions {
             Some(transactions) => Some(transactions.next_deadline()).filter(|&at| at > self.now),
             None => self.commits.next_deadline(),

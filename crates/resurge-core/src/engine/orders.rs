@@ -209,7 +209,10 @@ impl Engine {
                 _ if partition.is_stand_in(partition.ledger[entry].record.offset) => continue,
                 Phase::Waiting => {}
                 Phase::Held => partition.held_records -= 1,
-                Phase::Doubted => self.guards[partition.topic].doubted.retain(|other| *other != id),
+                Phase::Doubted => {
+                    self.guards[partition.topic].doubted.retain(|other| *other != id);
+                    self.guards[partition.topic].inquiry.hops.retain(|(other, _)| *other != id);
+                }
                 Phase::Queued if partition.ready.contains(&entry) => partition.ready.retain(|&other| other != entry),
                 Phase::Writing(_) => {}
                 _ => continue,

@@ -99,6 +99,7 @@ impl Engine {
             .into_iter()
             .for_each(|lasted| self.notify(Notice::OutageEnded(self.plan.topics[topic].name.clone(), lasted)));
         self.forward_waiting(topic);
+        self.judge_hops(topic, Time::MAX);
         self.give_up_doubted(topic);
     }
 
@@ -134,6 +135,7 @@ impl Engine {
     pub(super) fn drive_guards(&mut self) -> bool {
         let mut has_decided = false;
         for topic in 0..self.guards.len() {
+            has_decided |= self.inquire(topic);
             let guard = &self.guards[topic];
             if !guard.blocked.is_empty() && (guard.admits(self.isolation.waiting()) || self.wants_probe(topic)) {
                 self.runnable.extend(self.guards[topic].blocked.drain(..));
@@ -167,6 +169,7 @@ impl Engine {
         guard.open(self.now, self.plan.settings.outage.probe);
         guard.doubted.clear();
         guard.unforwarded.clear();
+        guard.inquiry.hops.clear();
         for partition in self.partitions.iter_mut().filter(|partition| partition.topic == topic) {
             let failed = partition.ledger.all().filter(|(_, entry)| entry.trouble.is_some());
             for index in failed.map(|(index, _)| index).collect::<Vec<_>>() {

@@ -7,7 +7,7 @@ use super::journal::Journal;
 use super::partition::{Leaving, Partition, Pause, Role};
 use super::shares::{Inbox, longest_stand_in};
 use super::{Action, Assignment, Commit, Engine, Notice, Ownership, PartitionId, Reading, StopCause};
-use crate::plan::TopicPlan;
+use crate::plan::{TopicPlan, WAIT_MAX};
 use crate::progress::{self, ProgressMap, Standing, Unusable};
 use crate::record::Source;
 use crate::settings::{Settings, Start};
@@ -156,7 +156,9 @@ impl Engine {
         began: u32,
         commit: Option<(&Commit, Result<ProgressMap, Unusable>)>,
     ) -> Option<i64> {
-        let (now, latest) = (self.now, self.now + self.topics[id.topic].longest_wait);
+        // A hop's wait is its writer's, whatever our own policy is.
+        let longest_wait = self.plan.tier(id.topic).map_or(self.topics[id.topic].longest_wait, |_| WAIT_MAX);
+        let (now, latest) = (self.now, self.now + longest_wait);
         let partition = self.own(id, assignment.topic_id);
         partition.began = began;
         let Some((commit, map)) = commit else {

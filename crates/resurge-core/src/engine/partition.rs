@@ -17,7 +17,6 @@ use super::{Incident, Ownership, PartitionId};
 use crate::progress::{Hole, Parked, ProgressMap, Standing, failure_bits};
 use crate::record::{Delivery, Fetched, Source};
 use crate::settings::{Ordering, Settings};
-use crate::spring::Hop;
 use crate::time::Time;
 use crate::verdict::Failure;
 
@@ -215,7 +214,7 @@ impl Partition {
             Role::Source => 0,
             Role::Lease(lease) => lease.delivery_count,
             Role::Inbox(inbox) => return inbox.delivery(record, attempt),
-            Role::Tier(tier) => return tier.reader.delivery((&self.source.topic, self.id.partition), record, attempt),
+            Role::Tier(tier) => return tier.reader.delivery(self.id, record, attempt),
         };
         let source = other_source.as_ref().unwrap_or(&self.source).clone();
         Delivery { source, record: record.clone(), attempt, delivery_count }
@@ -225,16 +224,14 @@ impl Partition {
     #[inline]
     pub fn origin(&self, index: u32) -> (PartitionId, i64) {
         let record = &self.ledger[index].record;
-        let origin = match &self.role {
-            Role::Inbox(_) => Some(Inbox::key(record)).map(|(partition, offset)| (partition, offset as i64)),
-            Role::Tier(tier) => {
-                Hop(record).origin(tier.reader.source()).map(|(partition, offset, _)| (partition, offset))
+        match &self.role {
+            Role::Inbox(_) => {
+                let (partition, offset) = Inbox::key(record);
+                (PartitionId { partition, ..self.id }, offset as i64)
             }
-            _ => None,
-        };
-        origin.map_or((self.id, record.offset), |(partition, offset)| {
-            (PartitionId { topic: self.topic, partition }, offset)
-        })
+            Role::Tier(tier) if let Some((id, offset, _)) = tier.reader.origin(record) => (id, offset),
+            _ => (self.id, record.offset),
+        }
     }
 
     /// Whether it is an inbox or a tier with something unread.

@@ -185,6 +185,7 @@ impl Engine {
         let failing: BTreeMap<_, _> = failing.map(|pending| (pending.record, pending)).collect();
         let describe = |partition: &Partition| {
             let is_waiting = |(_, entry): &(u32, &Entry)| matches!(entry.phase, Phase::Waiting | Phase::Doubted);
+            let waiting = partition.ledger.holes().filter(is_waiting).count();
             PartitionStatus {
                 topic: partition.source.topic.to_string(),
                 partition: partition.id.partition,
@@ -192,9 +193,9 @@ impl Engine {
                 unfinished: partition.ledger.len() + partition.backlog.len(),
                 ready: partition.ready.len(),
                 running: partition.running,
-                waiting: partition.ledger.holes().filter(is_waiting).count(),
+                waiting: if partition.tier().is_some() { 0 } else { waiting },
                 parked: match partition.role {
-                    Role::Tier(_) => partition.backlog.len() + partition.unfetched(),
+                    Role::Tier(_) => waiting + partition.backlog.len() + partition.unfetched(),
                     _ => partition.journal.parked(),
                 },
                 held: partition.held_records,
@@ -396,7 +397,8 @@ impl Engine {
                 matches!(partition.role, Role::Source).then(|| format!("{}@{}", partition.source, slot.offset));
             Delayed { offset: slot.offset, position, attempts: slot.attempts.into(), reason, error: None }
         });
-        let hop = partition.backlog.iter().zip(partition.backlog_dues()).next().filter(|(_, due)| *due > self.now);
+        let hop =
+            partition.backlog.iter().zip(partition.backlog_dues(self.now)).next().filter(|(_, due)| *due > self.now);
         let hop = hop.map(|(record, due)| {
             let reason = format!("its retry is due in {}", Human(due.since(self.now)));
             Delayed::new(

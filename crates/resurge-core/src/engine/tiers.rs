@@ -9,6 +9,7 @@ use super::memory::Memory;
 use super::partition::{Partition, Role};
 use super::{CallId, Engine, Write, WriteKind};
 use crate::journal::{self, Entry, Parked, Request};
+use crate::plan::WAIT_MAX;
 use crate::policy::History;
 use crate::progress::Standing;
 use crate::record::{Delivery, Fetched, Header, Headers, Payload, Redrive};
@@ -18,18 +19,21 @@ use crate::time::Time;
 use crate::topics::TopicFacts;
 use crate::verdict::Failure;
 
+/// A writer's clock that is further ahead than this doesn't make a wait longer.
+const SKEW_MAX: Duration = Duration::from_secs(60);
+
 pub(super) struct Tier {
     pub reader: HopReader,
     secrets: Secrets,
-    longest_wait: Duration,
     /// An operator has ended the waits of the hops that were written by then.
     hastened_at: Time,
 }
 
 impl Tier {
-    fn due(&self, record: &Fetched) -> Time {
-        let is_hastened = Time::from_millis(record.timestamp.max(1) as u64) <= self.hastened_at;
-        if is_hastened { Time::EPOCH } else { Hop(record).due() }
+    fn due(&self, record: &Fetched, now: Time) -> Time {
+        let written = Time::from_millis(record.timestamp.max(1) as u64);
+        let due = Hop(record).due().minus(written.since(now + SKEW_MAX)).min(now + WAIT_MAX);
+        if written <= self.hastened_at { Time::EPOCH } else { due }
     }
 }
 
@@ -40,12 +44,12 @@ impl Partition {
 
     /// The next record to enter the ledger, unless that is a hop which isn't due.
     pub fn next_due(&self, now: Time) -> Option<&Fetched> {
-        self.backlog.front().filter(|record| self.tier().is_none_or(|tier| tier.due(record) <= now))
+        self.backlog.front().filter(|record| self.tier().is_none_or(|tier| tier.due(record, now) <= now))
     }
 
     /// The due times of a tier's hops that are yet to enter the ledger.
-    pub fn backlog_dues(&self) -> impl Iterator<Item = Time> {
-        self.tier().into_iter().flat_map(|tier| self.backlog.iter().map(|record| tier.due(record)))
+    pub fn backlog_dues(&self, now: Time) -> impl Iterator<Item = Time> {
+        self.tier().into_iter().flat_map(move |tier| self.backlog.iter().map(move |record| tier.due(record, now)))
     }
 
     pub fn hasten_hops(&mut self, now: Time) {
@@ -68,7 +72,7 @@ impl Partition {
             0 => History::BLANK,
             attempts => History { attempts, ..History::new(hop.first_failure().min(now)) },
         };
-        let brought = (history, Standing::Due(tier.due(&entry.record).min(now + tier.longest_wait)));
+        let brought = (history, Standing::Due(tier.due(&entry.record, now)));
         let mut trouble = Trouble::new(entry.trouble.as_ref().map_or(brought, |it| (it.history, it.standing)));
         trouble.failures = hop.failure().map(|mut failure| {
             failure.clean(&tier.secrets);
@@ -97,7 +101,6 @@ impl Engine {
         Role::Tier(Box::new(Tier {
             reader: HopReader::new(&self.plan, source, self.topics[source].id),
             secrets: self.plan.secrets.clone(),
-            longest_wait: self.topics[source].longest_wait,
             hastened_at: Time::EPOCH,
         }))
     }
@@ -106,7 +109,9 @@ impl Engine {
     pub(super) fn back_off(&mut self, id: CallId, due: Time) -> bool {
         let partition = self.partitions.expect(id.ownership);
         let (topic, guard) = (&self.plan.topics[partition.topic], &mut self.guards[partition.topic]);
-        if topic.tiers.is_empty() && (topic.journal.is_none() || partition.tier().is_none()) {
+        // The journal can name only its source's records.
+        let is_drained = partition.tier().is_some() && partition.origin(id.entry).0.topic == partition.topic;
+        if topic.tiers.is_empty() && !(is_drained && topic.journal.is_some()) {
             return self.wait(id, due);
         }
         // An outage would give its attempt back, which it can't once the record has left.
@@ -203,9 +208,9 @@ impl Engine {
 }
 
 impl Partition {
-    /// An entry's record with the headers of its earlier hops, if it is a hop of a record of the source.
+    /// An entry's record with the headers of its earlier hops, if it names its origin.
     fn hop(&self, index: u32) -> Option<&Payload> {
         let record = &self.ledger[index].record;
-        Hop(record).origin(self.tier()?.reader.source()).map(|_| &record.payload)
+        self.tier()?.reader.origin(record).map(|_| &record.payload)
     }
 }

@@ -107,7 +107,7 @@ impl Partition {
         // The soonest is among the first, so when none of those is overdue, there is no need to look at a million.
         let has_any = self.journal.away().take(16).any(|slot| is_overdue(slot.due));
         let away = self.journal.away().take(if has_any { OVERDUE_COUNTED_MAX } else { 0 });
-        let hops = self.backlog_dues().take(OVERDUE_COUNTED_MAX).take_while(|&due| is_overdue(due)).count();
+        let hops = self.backlog_dues(now).take(OVERDUE_COUNTED_MAX).take_while(|&due| is_overdue(due)).count();
         ready + hops + away.filter(|slot| is_overdue(slot.due)).count()
     }
 

@@ -65,7 +65,7 @@ impl Letter<'_> {
 
     /// The headers of the hop that sends it back to its group's first tier.
     pub fn hop_headers(&self, source: &Source, (group, is_append_time): (&str, bool), run: u64, now: Time) -> Headers {
-        let delivery = self.delivery(&source.topic, group);
+        let delivery = self.delivery(&self.account.topic.as_deref().map_or(source.topic.clone(), Into::into), group);
         self.with_redrive(run, |redrive| redrive_headers(&delivery, (group, is_append_time), redrive, now))
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::headers::{ATTEMPTS, DUE, is_of_hop, read_varlen};
 use crate::dead_letter::ERROR_BYTES_MAX;
+use crate::engine::PartitionId;
 use crate::letters::{number, spring_error};
 use crate::plan::Plan;
 use crate::record::{Delivery, Fetched, Payload, Redrive, Source};
@@ -77,44 +78,40 @@ impl<'a> Hop<'a> {
     }
 }
 
-/// Turns one tier's hops back into the records that they are copies of.
+/// Turns the hops of one source's tiers back into the records that they are copies of.
 #[derive(Clone, Debug)]
 pub struct HopReader {
-    source: Arc<str>,
-    group: Arc<str>,
-    /// What the idempotency keys of the source's records begin with.
-    identity: u64,
+    /// The source and its tiers, each with its index and what its records' idempotency keys begin with.
+    topics: Vec<(usize, Arc<str>, u64)>,
 }
 
 impl HopReader {
     /// For the tiers of this source topic, which has this id.
     pub fn new(plan: &Plan, source: usize, topic_id: u128) -> Self {
-        let (topic, group) = (&plan.topics[source], &plan.settings.group);
-        Self {
-            identity: Source::new(group, topic.name.clone(), topic_id, 0).identity,
-            source: topic.name.clone(),
-            group: group.as_str().into(),
-        }
+        let ids = [(source, topic_id)].into_iter().chain(plan.tiers_of(source).map(|tier| (tier, 0)));
+        let topic = |(topic, id)| {
+            let name = plan.owned_topic(topic)?;
+            Some((topic, name.clone(), Source::new(&plan.settings.group, name.clone(), id, 0).identity))
+        };
+        Self { topics: ids.filter_map(topic).collect() }
     }
 
-    /// The name of the source topic.
-    pub fn source(&self) -> &str {
-        &self.source
+    /// Where a hop's record is, and its timestamp there. That is in a tier if someone has produced it there.
+    pub fn origin(&self, record: &Fetched) -> Option<(PartitionId, i64, i64)> {
+        self.topics.iter().find_map(|(topic, name, _)| {
+            let (partition, offset, timestamp) = Hop(record).origin(name)?;
+            Some((PartitionId { topic: *topic, partition }, offset, timestamp))
+        })
     }
 
-    /// The record as its source had it. One that names no place there is a record of the tier's own `partition`.
+    /// The record as its source had it. One that names no origin is a record of the partition that it is `read_from`.
     ///
     /// Spring's headers come off, since a stack trace would be more than an HTTP server takes in a request's head.
-    pub fn delivery(&self, (tier, partition): (&Arc<str>, i32), record: &Fetched, attempt: u32) -> Delivery {
-        let (hop, Fetched { payload, .. }) = (Hop(record), record);
-        let (source, offset, timestamp) = match hop.origin(&self.source) {
-            Some((partition, offset, timestamp)) => (
-                Source::identified(self.identity, self.source.clone(), partition, hop.redrive(partition)),
-                offset,
-                timestamp,
-            ),
-            None => (Source::new(&self.group, tier.clone(), 0, partition), record.offset, record.timestamp),
-        };
+    pub fn delivery(&self, read_from: PartitionId, record: &Fetched, attempt: u32) -> Delivery {
+        let (id, offset, timestamp) = self.origin(record).unwrap_or((read_from, record.offset, record.timestamp));
+        let (_, name, identity) = self.topics.iter().find(|(topic, ..)| *topic == id.topic).expect("it is one of them");
+        let source = Source::identified(*identity, name.clone(), id.partition, Hop(record).redrive(id.partition));
+        let payload = &record.payload;
         let own = payload.headers().filter(|header| !is_of_hop(header.name)).collect();
         let record = Fetched { offset, timestamp, payload: Payload::new(payload.key(), payload.value(), &own) };
         Delivery { source: source.into(), record, attempt, delivery_count: 0 }

@@ -109,6 +109,10 @@ pub(crate) fn plan_tiers(settings: &Settings, topics: &mut [TopicPlan]) -> Resul
             let key = if delay.is_some() { "topic" } else { "drain" };
             let name = name_topic(settings, &topic.name, &pattern, &table, key)?;
             let suffix = name.strip_prefix(&*topic.name).ok_or_else(|| unrelated(&table, &name))?;
+            let is_dead = delay.is_none() && suffix.to_ascii_lowercase().ends_with("dlt");
+            let (message, help) =
+                (format!("{name} is a dead-letter topic"), "remove it; `resurge dlt redrive` sends those back");
+            require(!is_dead, &table, key, &message, help)?;
             let is_free = tiers.iter().all(|tier| tier.name != name) && topics.iter().all(|it| !it.uses(&name));
             require(is_free, &table, key, &format!("{name} has another use here"), "remove it, or name another")?;
             let group = format!("{}{}", groups[0], if spring.groups == Some(Groups::Shared) { "" } else { suffix });

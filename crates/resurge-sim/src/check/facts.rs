@@ -371,11 +371,12 @@ impl<'a> Facts<'a> {
             Event::Rejoined(member) => _ = self.ousted.remove(&member),
             Event::Stopping(member) => _ = self.stopping.insert(member),
             Event::Appended(id, _) => self.partition(id).last_activity = now,
+            Event::Refunded(position) => self.record(position).is_recounted = true,
             Event::Rejected(position) => {
                 self.fail(now, position, Verdict::Invalid, None, None, false);
                 self.record(position).is_recounted = true;
             }
-            Event::Published(..) | Event::Transacted => {}
+            Event::Published(..) | Event::Transacted | Event::Killed(_) | Event::Noticed(..) => {}
             Event::Trimmed(..) | Event::FellOut(_) | Event::Stopped(..) | Event::Note(_) => {}
         }
     }

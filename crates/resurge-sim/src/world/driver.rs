@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use resurge_core::control;
 use resurge_core::engine::{
-    Acquired, Action, AppendId, Assignment, Call, CallId, CommitError, Engine, Notice, Ownership, PartitionId,
+    Acquired, Action, AppendId, Assignment, Call, CallId, Commit, CommitError, Engine, Notice, Ownership, PartitionId,
     StopCause, TransactionError, WriteError, WriteId,
 };
 use resurge_core::record::Delivery;
@@ -29,6 +29,7 @@ pub(super) enum Message {
     StepEnded(Result<(), TransactionError>),
     Rebalance(Rebalance),
     Assignments(Vec<Assignment>),
+    Inquired(usize, Vec<Commit>),
     Ordered(Box<control::Order>),
     Stop,
 }
@@ -93,6 +94,7 @@ impl<H: Handlers> World<H> {
             Message::StepEnded(result) => engine.handle_step_ended(result),
             Message::Rebalance(rebalance) => self.queue_rebalance(member, engine, rebalance),
             Message::Assignments(assignments) => engine.handle_assigned(&assignments),
+            Message::Inquired(topic, commits) => engine.handle_inquired(topic, Some(&commits)),
             Message::Ordered(order) => engine.handle_order(&order, true),
             Message::Stop => {
                 self.members[member].stop_requested.get_or_insert(self.now);
@@ -143,6 +145,13 @@ impl<H: Handlers> World<H> {
             Action::Transaction(step) => self.take_step(member, step),
             Action::Poll(poller, topics) => self.send_order(member, poller, Order::Poll(topics)),
             Action::Acknowledge(poller, acks) => self.send_order(member, poller, Order::Acknowledge(acks)),
+            Action::Inquire(topic) => {
+                let commits = self.broker.group.commits.iter().filter(|(id, _)| id.topic == topic);
+                self.travel(Scheduled::Deliver(
+                    member,
+                    Message::Inquired(topic, commits.map(|(_, it)| it.clone()).collect()),
+                ));
+            }
             Action::Cancel(ownership) => self.cancel(member, ownership),
             Action::CreateTopics => self.troubles.dead_letter_topic_is_missing = false,
             Action::Notice(notice) => self.announce(member, &notice),
@@ -174,6 +183,7 @@ impl<H: Handlers> World<H> {
                 let is_open = matches!(notice, Notice::OutageBegan(..));
                 self.record(Event::Guarded(member, topic.expect("it is in the plan"), is_open));
             }
+            Notice::Refunded(delivery) => self.record(Event::Refunded(self.members[member].position(delivery))),
             Notice::JournalFailed(source, error) => self.note(|| format!("m{member}'s journal of {source}: {error}")),
             Notice::ParkedLost(source, _) => panic!("m{member} misses parked records of {source}"),
             Notice::Held(incident, reason) => self.note(|| format!("m{member} holds {}: {reason}", incident.delivery)),
@@ -189,6 +199,9 @@ impl<H: Handlers> World<H> {
             }
             Notice::MapTruncated(source, end) => self.note(|| format!("m{member} cuts {source}'s map short at {end}")),
             _ => {}
+        }
+        if self.keeps_notices {
+            self.record(Event::Noticed(member, Box::new(notice.clone())));
         }
         self.handlers.notice(self.now, notice);
     }

@@ -23,6 +23,8 @@ pub enum Fault {
     Outage(Duration),
     /// Commits are slow, fail, arrive late or lose their answers.
     Commits(Duration),
+    /// The next commit is stored, and its answer is lost.
+    LoseCommitAnswer,
     /// Writes are slow, fail, arrive late or lose their answers.
     Writes(Duration),
     /// Fetched batches are corrupt.
@@ -54,6 +56,7 @@ impl fmt::Display for Fault {
             Self::Evict(member, true) => write!(f, "the broker evicts m{member}, whose client will be slow to tell"),
             Self::Outage(lasts) => write!(f, "the cluster is unreachable for {}", Human(lasts)),
             Self::Commits(lasts) => write!(f, "commits are unreliable for {}", Human(lasts)),
+            Self::LoseCommitAnswer => write!(f, "the next commit's answer will be lost"),
             Self::Writes(lasts) => write!(f, "writes are unreliable for {}", Human(lasts)),
             Self::Fetches(lasts) => write!(f, "fetched batches may be corrupt for {}", Human(lasts)),
             Self::JournalReads(lasts) => write!(f, "the retry topics are read slowly for {}", Human(lasts)),
@@ -73,6 +76,7 @@ impl fmt::Display for Fault {
 pub(super) struct Troubles {
     pub outage: Time,
     pub commits: Time,
+    pub loses_commit_answer: bool,
     pub writes: Time,
     pub fetches: Time,
     pub journal_reads: Time,
@@ -106,6 +110,10 @@ impl<H: Handlers> World<H> {
             Fault::Commits(lasts) => {
                 prolong(&mut self.troubles.commits, lasts);
                 self.hinder(lasts);
+            }
+            Fault::LoseCommitAnswer => {
+                self.troubles.loses_commit_answer = true;
+                self.hinder(Duration::ZERO);
             }
             Fault::Writes(lasts) => {
                 prolong(&mut self.troubles.writes, lasts);

@@ -219,7 +219,7 @@ impl<H: Handlers> World<H> {
     }
 
     pub(super) fn crash(&mut self, member: MemberId) {
-        self.note(|| format!("m{member} is killed"));
+        self.record(Event::Killed(member));
         let state = &mut self.members[member];
         (state.engine, state.has_ended) = (None, true);
         state.calls.clear();

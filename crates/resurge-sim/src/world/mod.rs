@@ -94,6 +94,8 @@ pub struct World<H> {
     pub history: History,
     /// Whether the history gets notes for a reader. They change nothing else.
     pub takes_notes: bool,
+    /// Whether it gets all that members tell their users.
+    pub keeps_notices: bool,
     now: Time,
     timing: Timing,
     rng: fastrand::Rng,
@@ -182,6 +184,7 @@ impl<H: Handlers> World<H> {
             broker,
             history: Vec::new(),
             takes_notes: false,
+            keeps_notices: false,
             now: start_time(),
             timing,
             rng: fastrand::Rng::with_seed(seed),

@@ -55,6 +55,14 @@ impl<H: Handlers> World<H> {
         if is_troubled { fates[self.rng.usize(..fates.len())] } else { Fate::Normal }
     }
 
+    /// For a commit, or without `is_final` for a step that leads up to one.
+    pub(super) fn draw_commit_fate(&mut self, is_final: bool) -> Fate {
+        if is_final && std::mem::take(&mut self.troubles.loses_commit_answer) {
+            return Fate::AnswerLost;
+        }
+        self.draw_fate(self.now < self.troubles.commits)
+    }
+
     pub(super) fn after(&mut self, fate: Fate, scheduled: Scheduled) {
         if fate == Fate::Normal {
             return self.travel(scheduled);
@@ -67,7 +75,7 @@ impl<H: Handlers> World<H> {
         if self.members[member].is_lost {
             return self.deliver(member, refusal(&commits, CommitErrorKind::Fenced, "assignment lost"));
         }
-        let fate = self.draw_fate(self.now < self.troubles.commits);
+        let fate = self.draw_commit_fate(true);
         // While it looks for the coordinator, the client holds a commit back.
         if fate == Fate::Slow || self.now < self.troubles.outage {
             self.after(fate, Scheduled::Request(member, Request::CommitDeparts(commits, fate)));

@@ -1,9 +1,11 @@
 //! What operators do: orders and redrives.
 
 use resurge_core::control::{self, Audit, Command, Order, Target};
+use resurge_core::engine::PartitionId;
 use resurge_core::journal::{Entry, HEADER, Parked, Request, addressee};
+use resurge_core::letters::Letter;
 use resurge_core::plan::Plan;
-use resurge_core::record::{Fetched, Header, Payload, Redrive};
+use resurge_core::record::{Fetched, Header, Payload, Redrive, Source};
 
 use super::driver::Message;
 use super::{Handlers, World};
@@ -31,6 +33,29 @@ impl<H: Handlers> World<H> {
         let position =
             control::Position { topic: plan.topics[id.topic].name.to_string(), partition: id.partition, offset };
         Some(Target { position, timestamp, run: None, request })
+    }
+
+    /// Sends a dead letter of the first source back, as `resurge dlt redrive` does. Returns whether the layout can.
+    pub fn redrive_letter(&mut self, plan: &Plan, letter: &Letter<'_>) -> bool {
+        let (topic, group, payload) = (&plan.topics[0], &plan.settings.group, letter.payload);
+        let (source, partition) = (Source::new(group, topic.name.clone(), 1, 0), letter.account.partition.unwrap_or(0));
+        if topic.journal.is_some() {
+            let entry = letter.request(&source, addressee(&topic.name, group), 1, plan.settings.is_share());
+            let headers =
+                letter.own_headers().chain([Header { name: HEADER.as_bytes(), value: Some(&entry) }]).collect();
+            self.append_to_journal(
+                PartitionId { topic: 0, partition },
+                Payload::new(payload.key(), payload.value(), &headers),
+            );
+        } else if !topic.tiers.is_empty() {
+            let headers = letter.hop_headers(&source, (group, false), 1, self.now);
+            self.append_hop(
+                PartitionId { topic: plan.topics.len(), partition },
+                Payload::new(payload.key(), payload.value(), &headers),
+                std::time::Duration::ZERO,
+            );
+        }
+        topic.journal.is_some() || !topic.tiers.is_empty()
     }
 
     /// Sends a record to the group's retry topic, as a redrive of the one at this position.

@@ -1,5 +1,7 @@
 //! Hops on their way into Spring's tiers. The model has one group, so a run with faults needs `groups = "shared"`.
 
+use std::time::Duration;
+
 use resurge_core::engine::{PartitionId, Write, WriteKind};
 use resurge_core::record::{Fetched, Payload};
 use resurge_core::spring::HopReader;
@@ -23,16 +25,16 @@ impl<H: Handlers> World<H> {
         };
         let by_key = payload.key().map_or(0, <[u8]>::len) % self.broker.partition_count(topic);
         let partition = PartitionId { topic, partition: write.partition.unwrap_or(by_key as i32) };
-        let offset = self.append_hop(partition, payload.clone());
+        let offset = self.append_hop(partition, payload.clone(), self.members[member].skew);
         let reader = HopReader::new(&plan, origin.partition.topic, 0);
-        let own = reader.delivery((&write.topic, partition.partition), &Fetched { offset, timestamp: 0, payload }, 1);
+        let own = reader.delivery(partition, &Fetched { offset, timestamp: 0, payload }, 1);
         self.record(Event::Forwarded(origin, Position { partition, offset }, own.record.payload));
         true
     }
 
     /// Adds a hop to a tier's partition, and returns its offset.
-    pub fn append_hop(&mut self, partition: PartitionId, hop: Payload) -> i64 {
+    pub(super) fn append_hop(&mut self, partition: PartitionId, hop: Payload, skew: Duration) -> i64 {
         self.wake_all();
-        self.broker.log(partition).append(self.now.millis() as i64, hop)
+        self.broker.log(partition).append((self.now + skew).millis() as i64, hop)
     }
 }

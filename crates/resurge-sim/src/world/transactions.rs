@@ -136,7 +136,7 @@ impl<H: Handlers> World<H> {
 
     /// Sends a request to a coordinator. Unless it is answered, the step fails as `silence`.
     fn ask(&mut self, member: MemberId, silence: Kind, errand: impl FnOnce(Fate) -> Errand) {
-        let fate = self.draw_fate(self.now < self.troubles.commits);
+        let fate = self.draw_commit_fate(silence == Kind::CommitTimeout);
         let timeout = Scheduled::Deliver(member, failed(silence, silence == Kind::CommitTimeout));
         let delay = self.up_to(if fate == Fate::Normal { self.timing.latency } else { DELAY_MAX });
         let arrival = self.now.max(self.troubles.outage) + delay;

@@ -8,4 +8,5 @@ mod outages;
 mod parking;
 mod shares;
 mod support;
+mod tiers;
 mod transactions;

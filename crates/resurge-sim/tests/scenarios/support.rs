@@ -107,13 +107,13 @@ impl Run {
             fetch_records: 100,
             trims_straggle: false,
         };
+        let plan = Arc::new(Plan::new(settings).unwrap());
         let mut world = World::new(
-            Broker::new(&vec![2; settings.topics.len()], Protocol::Incremental),
+            Broker::new(&vec![2; plan.read_topics().len()], Protocol::Incremental),
             timing,
             ByValue::default(),
             0,
         );
-        let plan = Arc::new(Plan::new(settings).unwrap());
         let member = world.start_member(plan.clone(), Duration::ZERO);
         let mut run = Self { member, world, plan, clocks_differ: false };
         run.pass(100);

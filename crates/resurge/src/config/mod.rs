@@ -1,11 +1,10 @@
 //! Reading `resurge.toml`, and saying where in it a setting is wrong.
 
+mod file;
 mod interpolate;
+mod policy_text;
 mod report;
 
-use std::fs::File;
-use std::io::{self, Read};
-use std::ops::Range;
 use std::path::Path;
 
 use resurge_core::plan::Plan;
@@ -14,13 +13,12 @@ use resurge_core::settings::{Problem, Settings};
 use resurge_core::topics::TopicFacts;
 use resurge_kafka::ErrorKind;
 use serde::Deserialize;
-use toml::de::{DeTable, DeValue, Deserializer};
+use toml::de::{DeTable, Deserializer};
 
+pub use file::TomlFile;
+use file::read_text;
 pub use report::ConfigError;
 use report::Source;
-
-/// The most bytes in a configuration file, or in a file that it reads with `${file:PATH}`.
-const FILE_BYTES_MAX: u64 = 1 << 20;
 
 /// Settings, and where they were written, so that an error can point there.
 #[derive(Clone, Default)]
@@ -35,15 +33,19 @@ pub struct Config {
 impl Config {
     /// Reads a TOML file.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
-        let name = path.as_ref().display().to_string();
-        let text = read_text(path.as_ref()).map_err(|error| {
-            let help = match error.kind() {
-                io::ErrorKind::NotFound => "check the path, or write a starter file with `resurge init`",
-                _ => "it must be a readable UTF-8 text file of at most 1 MiB",
-            };
-            ConfigError::plain(&format!("can't read {name}: {error}"), help)
-        })?;
+        let missing = "check the path, or write a starter file with `resurge init`";
+        let TomlFile(Source { name, text, .. }) = TomlFile::open(path.as_ref(), missing)?;
         Self::parse(&name, &text)
+    }
+
+    /// Reads a file as it is written, with no `${NAME}` or `${file:PATH}` filled in. That suits text from others.
+    pub fn from_toml(file: TomlFile) -> Result<Self, ConfigError> {
+        Ok(Self { settings: file.read()?, source: Some(file.0), overrides: Vec::new() })
+    }
+
+    /// The part of its file that decides what becomes of its first topic's failures. It holds no address or secret.
+    pub fn policy_toml(&self) -> String {
+        self.source.as_ref().and_then(|source| policy_text::of(&source.text)).unwrap_or_default()
     }
 
     /// Reads TOML text, filling in `${NAME}` and `${file:PATH}`. Errors call it `name`.
@@ -90,40 +92,9 @@ impl Config {
         if let Some((_, origin)) = self.overrides.iter().find(is_within) {
             return ConfigError::plain(&format!("{origin}: {}", problem.message), &problem.help);
         }
-        let message = format!("{path}: {}", problem.message);
         match &self.source {
-            Some(source) => match locate(&source.text, &problem.path) {
-                Some(span) => source.error(span, &message, Some(&problem.help)),
-                None => ConfigError::plain(&format!("{}: {message}", source.name), &problem.help),
-            },
-            None => ConfigError::plain(&message, &problem.help),
+            Some(source) => source.explain(problem),
+            None => ConfigError::plain(&format!("{path}: {}", problem.message), &problem.help),
         }
     }
-}
-
-fn read_text(path: &Path) -> io::Result<String> {
-    let mut text = String::new();
-    File::open(path)?.take(FILE_BYTES_MAX + 1).read_to_string(&mut text)?;
-    if text.len() as u64 > FILE_BYTES_MAX {
-        return Err(io::Error::other("it is larger than 1 MiB"));
-    }
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
-}
-
-/// Where the value at `path` is written, or else the nearest table that would hold it.
-fn locate(text: &str, path: &[String]) -> Option<Range<usize>> {
-    let root = DeValue::Table(DeTable::parse(text).ok()?.into_inner());
-    let (mut value, mut span) = (&root, None);
-    for key in path {
-        let by_index = || value.get(key.parse::<usize>().ok()?);
-        // The name of a Kafka property may be written as dotted keys.
-        let by_parts = || {
-            let mut parts = key.split('.');
-            let first = value.get(parts.next()?)?;
-            parts.try_fold(first, |table, part| table.get_ref().get(part))
-        };
-        let Some(found) = value.get(key.as_str()).or_else(by_index).or_else(by_parts) else { break };
-        (value, span) = (found.get_ref(), Some(found.span()));
-    }
-    span
 }

@@ -24,7 +24,7 @@ impl Group {
         let reader = HopReader::new(&self.plan, tier.source, self.sources[tier.source].id);
         let waits = map.is_none_or(|map| !map.covers(record.offset));
         Shown {
-            delivery: reader.delivery((&tier.name, id.partition), record, attempts + 1),
+            delivery: reader.delivery(id, record, attempts + 1),
             fate: if waits { Fate::Parked } else { Fate::Finished },
             reason: waits.then(|| format!("it is in {}, and {}", tier.name, describe(Some(standing), now()))),
             failure: hop.failure(),

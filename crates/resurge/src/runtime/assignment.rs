@@ -100,6 +100,16 @@ impl Surveyor {
         }
     }
 
+    /// Sends [`Event::Inquired`] for a source.
+    pub fn inquire(&self, topic: usize) {
+        let Self { lookups, plan, events, .. } = self.clone();
+        thread::spawn(move || {
+            let own = |(name, _, commit): (String, _, _)| (*name == *plan.topics[topic].name).then_some(commit);
+            let commits = lookups[0].all_commits(&plan.groups[0]).map(|all| all.into_iter().filter_map(own).collect());
+            events.send(Event::Inquired(topic, commits.ok())).ok();
+        });
+    }
+
     /// Sends [`Event::Assignments`] for these partitions, trying for as long as the driver runs.
     pub fn survey(&self, partitions: &[PartitionId]) {
         let mut by_topic = BTreeMap::<usize, Vec<PartitionId>>::new();

@@ -221,6 +221,7 @@ impl Driver {
             Event::EndsDescribed(ends) => {
                 ends.into_iter().for_each(|(id, end)| self.engine.handle_end_described(id, end))
             }
+            Event::Inquired(topic, commits) => self.engine.handle_inquired(topic, commits.as_deref()),
             Event::Ordered(order) => self.engine.handle_order(&order, true),
             Event::Acquired(poller, batch) => self.engine.handle_acquired(poller, batch),
             Event::AcknowledgingFailed(count, error) => self.engine.handle_acknowledging_failed(count, error),
@@ -310,6 +311,7 @@ impl Driver {
                 Action::Transaction(step) => self.writer.take_step(step)?,
                 Action::Poll(poller, topics) => self.pollers.poll(poller, topics),
                 Action::Acknowledge(poller, acks) => self.pollers.acknowledge(poller, acks),
+                Action::Inquire(topic) => self.surveyor.inquire(topic),
                 Action::Cancel(ownership) => self.workers.cancel(ownership),
                 Action::CreateTopics => self.keeper.create_topics(),
                 Action::Notice(notice) => self.hooks.announce(&notice),

@@ -23,7 +23,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use resurge_core::control::Order;
-use resurge_core::engine::{Acquired, Assignment, LEAVE_TIME, PartitionId, Status, TransactionError};
+use resurge_core::engine::{Acquired, Assignment, Commit, LEAVE_TIME, PartitionId, Status, TransactionError};
 use resurge_core::plan::Plan;
 use resurge_core::share::ShareFacts;
 use resurge_core::topics::TopicFacts;
@@ -48,6 +48,7 @@ pub(crate) enum Event {
     Reached(usize, Duration, Result<(), String>),
     RetentionDescribed(usize, Option<Duration>),
     EndsDescribed(Vec<(PartitionId, i64)>),
+    Inquired(usize, Option<Vec<Commit>>),
     Ordered(Order),
     Acquired(usize, Vec<Acquired>),
     AcknowledgingFailed(usize, String),

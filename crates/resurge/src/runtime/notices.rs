@@ -87,6 +87,9 @@ fn log(notice: &Notice) {
         Notice::OutageLapsed(topic) => {
             error!(%topic, "outage.limit or an operator has ended the outage; attempts and deadlines run again")
         }
+        Notice::Refunded(delivery) => {
+            info!(position = %delivery, "its last attempt fell in an outage, and is given back")
+        }
         Notice::Throttled(topic) => warn!(%topic, "the handler throttles calls, so fewer run at a time until it stops"),
         Notice::LimitReached(Incident { delivery, failure, .. }) => {
             error!(position = %delivery, error = %failure,

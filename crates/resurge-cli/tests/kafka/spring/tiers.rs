@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
+
 use super::*;
 
 #[test]
@@ -11,7 +13,7 @@ fn operators_see_pause_hasten_and_skip_what_waits_in_a_tier() {
     let (operator, mut member) = (topic.operator(&server, &settings), topic.run(&server, &settings));
     topic.wait_for_records("-retry", 3);
     topic.wait_for_lag_0();
-    eventually("status shows them", || operator.json("status")["waiting"] == 3);
+    eventually("status shows them", || operator.json("status")["parked"] == 3);
     operator.assert_prints("show 1@0", &["parked", &topic.with_suffix("-retry"), "due in", "boom"]);
     operator.assert_prints(&format!("show {}-retry/0@0", topic.name), &[&format!("{}/0@1", topic.name)]);
     operator.assert_prints("trace --key 2", &["parked", BOOM]);
@@ -52,4 +54,28 @@ fn under_exactly_once_a_kill_doubles_no_hop_and_no_output() {
         let keys = BTreeSet::from_iter(topic.wait_for_records(suffix, expected).iter().map(key));
         assert_eq!(keys.len(), expected, "{suffix}");
     }
+}
+
+#[test]
+fn a_wait_is_its_writers_and_a_record_produced_to_a_tier_keeps_its_position() {
+    let (topic, server) = (Topic::new(1), listener());
+    topic.produce_values(0, &["fail 1"]);
+    let mut member = topic.run(&server, &format!("{LAYOUT}\ninitial = '1h'"));
+    topic.wait_for_records("-retry", 1);
+    member.stop();
+
+    let settings = format!("{LAYOUT}\ninitial = '10ms'\nmax = '10ms'\ndeadline = '10ms'");
+    let (operator, _member) = (topic.operator(&server, &settings), topic.run(&server, &settings));
+    let (tier, producer) = (topic.with_suffix("-retry"), topic.client().create::<BaseProducer>().unwrap());
+    producer.send(BaseRecord::to(&tier).key("stray").payload("fail 9")).unwrap();
+    producer.flush(PATIENCE).unwrap();
+    topic.wait_for_records("-dlt", 1);
+    operator.run("dlt redrive --execute");
+    topic.wait_for_records("-dlt", 2);
+    let calls = calls_of(&server, "stray");
+    let positions = BTreeSet::from_iter(
+        calls.iter().map(|it| (it.header("resurge-topic"), it.offset, it.header("idempotency-key"))),
+    );
+    assert_eq!((calls.len(), positions.len(), calls[0].header("resurge-topic")), (6, 1, Some(&*tier)));
+    assert_eq!(calls_of(&server, "0").len(), 1);
 }

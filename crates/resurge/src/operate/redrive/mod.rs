@@ -130,9 +130,15 @@ impl DeadLetters {
             };
             let group = Group::on(self.cluster.clone(), plan)?;
             let name = group.plan.settings.group.escape_debug();
-            let mut effects = vec![format!(
-                "They go to the group {name} alone, with fresh attempts, after the newer records of their keys."
-            )];
+            let mut effects = vec![match group.plan.tiers.iter().find(|tier| tier.delay.is_some()) {
+                Some(tier) => format!(
+                    "They go to the group {name} through {}, with fresh attempts. Any other service that reads that topic gets them too.",
+                    tier.name
+                ),
+                None => format!(
+                    "They go to the group {name} alone, with fresh attempts, after the newer records of their keys."
+                ),
+            }];
             let idle = "The group is paused or has no member, so they wait in its retry topic, and nothing stops them if they fail again.";
             let evidence = group.evidence()?;
             if evidence.takes_records(&group.plan, now()) {
@@ -221,6 +227,9 @@ fn source_of(group: &Group, letter: &Letter<'_>) -> Result<usize, Error> {
     let (place, name) = (&letter.place, &group.plan.settings.group);
     let topic =
         letter.account.topic.as_deref().and_then(|topic| group.plan.index_of(topic)).filter(|_| letter.is_of(name));
+    // A journal can't name a record that someone has produced to a tier.
+    let topic =
+        topic.filter(|&topic| group.plan.tier(topic).is_none_or(|tier| group.plan.topics[tier.source].is_tiered));
     match topic.map(|topic| group.plan.source_of(topic)).map(|topic| (topic, &group.plan.topics[topic])) {
         Some((topic, plan)) if plan.journal.is_some() || !plan.tiers.is_empty() => Ok(topic),
         Some((_, plan)) => Err(Error::Refused(format!(

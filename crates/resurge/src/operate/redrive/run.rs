@@ -90,13 +90,13 @@ impl<'a> Run<'a> {
             let has_index = !is_share && group.plan.topics.iter().any(|topic| topic.journal.is_some());
             room = if has_index { group.plan.slots_max() } else { u64::MAX };
             // Outcomes are followed only through the tiers that exist by now.
-            needed.iter().filter(|it| it.role == Role::Tier).try_for_each(|tier| cluster.provide(tier).map(drop))?;
+            let retries = needed.iter().filter(|it| matches!(it.role, Role::Tier | Role::Retry));
+            let logs = retries.map(|needed| cluster.provide(needed)).collect::<Result<Vec<_>, _>>()?;
             for (topic, source) in group.plan.topics.iter().enumerate() {
                 let (name, facts) = (&group.plan.settings.group, &group.sources[topic]);
                 let first_tier = group.plan.tiers[source.tiers.clone()].first().map(|tier| &tier.name);
                 let own = source.journal.as_ref().map(|journal| &journal.topic).or(first_tier);
-                let log =
-                    needed.iter().find(|it| Some(&it.name) == own).map(|needed| cluster.provide(needed)).transpose()?;
+                let log = logs.iter().find(|log| Some(&log.name) == own).cloned();
                 limits.extend(log.as_ref().and_then(|log| log.facts.message_bytes()));
                 let current = Source::new(name, source.name.clone(), facts.id, 0);
                 targets.push(log.map(|log| Target {
