@@ -5,6 +5,7 @@
 use std::time::Duration;
 
 use super::entry::Phase;
+use super::partition::Partition;
 use super::{Action, CallId, Commit, Engine, Notice};
 use crate::progress::{ProgressMap, Standing};
 use crate::time::Time;
@@ -60,8 +61,11 @@ impl Engine {
 
     /// Takes the one result that each [`Action::Inquire`] has: the source's commits, or `None` if they can't be read.
     pub fn handle_inquired(&mut self, topic: usize, commits: Option<&[Commit]>) {
+        // The hops may hold the very memory that the source needs to show a success.
+        let is_starved = |it: &Partition| it.held == 0 && it.pause.is_some_and(|pause| pause.refused > 0);
+        let can_recover = !self.partitions.iter().filter(|it| it.id.topic == topic).any(is_starved);
         let inquiry = &mut self.guards[topic].inquiry;
-        match (inquiry.asked_at.take(), commits.map(is_failing)) {
+        match (inquiry.asked_at.take(), commits.map(|commits| can_recover && is_failing(commits))) {
             (_, Some(true)) => inquiry.has_shown_outage = !inquiry.hops.is_empty(),
             (Some(asked_at), Some(false)) => self.judge_hops(topic, asked_at),
             _ => {}

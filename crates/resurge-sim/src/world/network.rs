@@ -141,15 +141,15 @@ impl<H: Handlers> World<H> {
     }
 
     pub(super) fn record_write(&mut self, member: MemberId, write: &Write, origin: Origin, fate: Fate) {
+        let state = &self.members[member];
+        let is_owners = !state.is_ousted && state.still_has(origin);
+        // The record has ended, and its owner doesn't know. This comes first, since it makes a hop a duplicate.
+        if matches!(fate, Fate::AnswerLost | Fate::Late) || !is_owners {
+            self.record(Event::Disrupted(origin.position.partition));
+        }
         // In a transaction a hop can't be read until the commit.
         if self.members[member].plan.transactions.is_some() || !self.store_forwarded(member, write, origin.position) {
             stored(write, origin.position).into_iter().for_each(|event| self.record(event));
-        }
-        let state = &self.members[member];
-        let is_owners = !state.is_ousted && state.still_has(origin);
-        // The record has ended, and its owner doesn't know.
-        if matches!(fate, Fate::AnswerLost | Fate::Late) || !is_owners {
-            self.record(Event::Disrupted(origin.position.partition));
         }
     }
 
