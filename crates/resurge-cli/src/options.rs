@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use clap::Args;
 use resurge::operate::{Audit, Group};
+use resurge::settings::Rate;
 use resurge::settings::units::{parse_duration, parse_size, parse_time};
 use resurge::time::Time;
 use resurge::{Config, ConfigError, GroupType, Guarantee, Ordering, Secret, Settings, Start};
@@ -60,12 +61,12 @@ impl Acting {
     }
 }
 
-fn short_text(text: &str) -> Result<String, &'static str> {
+pub fn short_text(text: &str) -> Result<String, &'static str> {
     if text.len() <= 1000 { Ok(text.to_owned()) } else { Err("it has over 1,000 bytes; shorten it") }
 }
 
 /// The option that turns binary values into text.
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct Decoding {
     /// A shell command that gets a value on stdin and prints it as text
     #[arg(long, value_name = "COMMAND")]
@@ -100,6 +101,14 @@ fn decode(command: &str, value: &[u8]) -> Result<String, resurge::Error> {
         Some(126 | 127) => Err(refused(stderr)),
         _ => Ok(format!("(--decode failed, {}: {stderr})", output.status)),
     }
+}
+
+pub fn rate(text: &str) -> Result<Rate, String> {
+    text.parse().or_else(|error| format!("{text}/s").parse().map_err(|_| error))
+}
+
+pub fn header(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or("write NAME=VALUE")
 }
 
 pub fn time(text: &str) -> Result<Time, String> {

@@ -3,6 +3,7 @@
 mod cause;
 mod export;
 mod foreign;
+mod index;
 mod redrive;
 mod selection;
 mod states;
@@ -20,8 +21,9 @@ use crate::record::{Fetched, Header, Payload};
 pub use cause::{Cause, CauseId};
 pub use export::LINE_BYTES_MAX;
 pub(crate) use foreign::spring_error;
+pub use index::{Cursor, Index, Stored, Window};
 pub use redrive::{Outcomes, Pace};
-pub use selection::Selection;
+pub use selection::{Places, Selection};
 pub use states::{Change, Marks, Note, State, States};
 pub use summary::{CauseSummary, Summary, Tally, Trend};
 

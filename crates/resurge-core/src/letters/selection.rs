@@ -1,8 +1,35 @@
 //! Which dead letters a command is about.
 
-use super::{CauseId, Letter, State};
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use roaring::RoaringTreemap;
+
+use super::{CauseId, Letter, Place, State};
 use crate::control::Position;
 use crate::time::Time;
+
+/// A set of dead letters, at about a bit for each.
+#[derive(Clone, Debug, Default)]
+pub struct Places(BTreeMap<(u32, i32), RoaringTreemap>);
+
+impl Places {
+    /// Adds one.
+    #[inline]
+    pub fn add(&mut self, place: &Place) {
+        self.0.entry((place.topic_id, place.partition)).or_default().insert(place.offset as u64);
+    }
+
+    fn has(&self, place: &Place) -> bool {
+        self.0.get(&(place.topic_id, place.partition)).is_some_and(|offsets| offsets.contains(place.offset as u64))
+    }
+
+    /// The offsets of a partition that hold all of its letters.
+    pub fn span(&self, topic_id: u32, partition: i32) -> Range<i64> {
+        let ends = self.0.get(&(topic_id, partition)).and_then(|offsets| offsets.min().zip(offsets.max()));
+        ends.map_or(0..0, |(first, last)| first as i64..last as i64 + 1)
+    }
+}
 
 /// Conditions that must all hold. In a list, any one item must, and an empty one is no condition.
 #[derive(Clone, Debug, Default)]
@@ -26,6 +53,8 @@ pub struct Selection {
     pub states: Vec<State>,
     /// Only this many are taken.
     pub limit: Option<u64>,
+    /// It is one of these.
+    pub among: Option<Places>,
 }
 
 impl Selection {
@@ -46,6 +75,7 @@ impl Selection {
         };
         let time = Time::from_millis(letter.time.max(0) as u64);
         (self.states.is_empty() || self.states.contains(&letter.state))
+            && self.among.as_ref().is_none_or(|places| places.has(place))
             && (self.positions.is_empty() || self.positions.iter().any(is_at))
             && self.since.is_none_or(|since| time.millis() >= since.millis())
             && self.until.is_none_or(|until| time < until)
@@ -61,6 +91,17 @@ impl Selection {
         let errors = [letter.account.error.as_bytes(), letter.account.message.as_bytes()];
         let mut parts = value.into_iter().chain(letter.payload.key()).chain(errors).chain(headers);
         parts.any(|part| memchr::memmem::find(part, text.as_bytes()).is_some())
+    }
+
+    /// Selects only these letters, which this has selected before, and only while they are in its states.
+    pub fn pinned_to(&self, places: Places) -> Self {
+        Self { states: self.states.clone(), among: Some(places), ..Self::default() }
+    }
+
+    /// Whether it has a condition that only a letter's record can settle, and not an [`Index`](super::Index).
+    pub fn needs_records(&self) -> bool {
+        let Self { positions, key, headers, grep, among, causes: _, since: _, until: _, states: _, limit: _ } = self;
+        !positions.is_empty() || key.is_some() || !headers.is_empty() || grep.is_some() || among.is_some()
     }
 
     /// This selection with these states, unless it names its own.

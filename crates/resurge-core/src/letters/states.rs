@@ -192,10 +192,16 @@ impl States {
     /// A letter's state.
     #[inline]
     pub fn of(&self, Letter { place, account, .. }: &Letter<'_>) -> State {
-        match self.marked.get(&(place.topic_id, place.partition)) {
-            Some([redriven, _]) if redriven.contains(place.offset as u64) => State::Redriven,
-            Some([_, discarded]) if discarded.contains(place.offset as u64) => State::Discarded,
-            _ => State::unmarked(account.redrives),
+        self.mark((place.topic_id, place.partition), place.offset).unwrap_or(State::unmarked(account.redrives))
+    }
+
+    /// The state that an operator has given the letter at this offset of this topic id and partition.
+    #[inline]
+    pub(super) fn mark(&self, of: (u32, i32), offset: i64) -> Option<State> {
+        match self.marked.get(&of)? {
+            [redriven, _] if redriven.contains(offset as u64) => Some(State::Redriven),
+            [_, discarded] if discarded.contains(offset as u64) => Some(State::Discarded),
+            _ => None,
         }
     }
 

@@ -10,7 +10,7 @@ use super::{Cause, CauseId, Letter, State};
 use crate::time::Time;
 
 /// Further causes are only counted, so that memory stays flat whatever the messages are like.
-const CAUSES_MAX: usize = 10_000;
+pub(super) const CAUSES_MAX: usize = 10_000;
 
 const SPAN: Duration = Duration::from_secs(300);
 const SPANS: usize = 12;
@@ -87,6 +87,30 @@ pub struct CauseSummary {
     pub last_hour: [u64; SPANS],
 }
 
+impl CauseSummary {
+    pub(super) fn new(id: CauseId, error: &str, pattern: String) -> Self {
+        Self {
+            id,
+            error: error[..error.floor_char_boundary(crate::dead_letter::ERROR_BYTES_MAX)].to_owned(),
+            message: pattern,
+            tally: Tally::default(),
+            first_seen: i64::MAX,
+            last_seen: i64::MIN,
+            example: String::new(),
+            trend: Trend::New,
+            last_hour: [0; SPANS],
+        }
+    }
+
+    #[inline]
+    pub(super) fn add(&mut self, state: State, time: i64, now: Time) {
+        self.tally.add(state);
+        (self.first_seen, self.last_seen) = (self.first_seen.min(time), self.last_seen.max(time));
+        let spans_ago = now.since(Time::from_millis(time.max(0) as u64)).as_secs() / SPAN.as_secs();
+        self.last_hour.iter_mut().rev().nth(spans_ago as usize).into_iter().for_each(|count| *count += 1);
+    }
+}
+
 /// Dead letters by cause.
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
@@ -111,25 +135,11 @@ impl Summary {
             self.ungrouped += 1;
             return;
         }
-        let error = &letter.account.error;
-        let cause = self.by_id.entry(id).or_insert_with(|| CauseSummary {
-            id,
-            error: error[..error.floor_char_boundary(crate::dead_letter::ERROR_BYTES_MAX)].to_owned(),
-            message: pattern,
-            tally: Tally::default(),
-            first_seen: i64::MAX,
-            last_seen: i64::MIN,
-            example: String::new(),
-            trend: Trend::New,
-            last_hour: [0; SPANS],
-        });
-        cause.tally.add(letter.state);
-        cause.first_seen = cause.first_seen.min(letter.time);
+        let cause = self.by_id.entry(id).or_insert_with(|| CauseSummary::new(id, &letter.account.error, pattern));
         if letter.time > cause.last_seen {
-            (cause.last_seen, cause.example) = (letter.time, letter.place.to_string());
+            cause.example = letter.place.to_string();
         }
-        let spans_ago = now.since(Time::from_millis(letter.time.max(0) as u64)).as_secs() / SPAN.as_secs();
-        cause.last_hour.iter_mut().rev().nth(spans_ago as usize).into_iter().for_each(|count| *count += 1);
+        cause.add(letter.state, letter.time, now);
     }
 
     /// Ranks the causes, once all letters are counted.

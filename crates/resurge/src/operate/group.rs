@@ -59,6 +59,15 @@ impl Group {
 
     /// What the group is doing, why, and what to do next. It works with every member down.
     pub fn status(&self) -> Result<Overview, Error> {
+        self.overview(|| self.count_letters().map(Some))
+    }
+
+    /// As [`Group::status`], for a caller that has counted the dead letters, such as with a [`Catalog`](super::Catalog).
+    pub fn status_with(&self, dead_letters: Option<Tally>) -> Result<Overview, Error> {
+        self.overview(|| Ok(dead_letters))
+    }
+
+    fn overview(&self, count_letters: impl FnOnce() -> Result<Option<Tally>, Error>) -> Result<Overview, Error> {
         let mut notes = Vec::new();
         let mut evidence = self.offsets()?;
         if let Err(error) = self.read_control(&mut evidence) {
@@ -70,9 +79,8 @@ impl Group {
             self.read_parked(&mut evidence)
                 .unwrap_or_else(|error| notes.push(format!("parked records are unknown: {error}")));
         }
-        let letters =
-            self.count_letters().inspect_err(|error| notes.push(format!("dead letters aren't counted: {error}")));
-        let mut overview = Overview::of(&self.plan, &evidence, letters.ok(), time);
+        let letters = count_letters().inspect_err(|error| notes.push(format!("dead letters aren't counted: {error}")));
+        let mut overview = Overview::of(&self.plan, &evidence, letters.ok().flatten(), time);
         overview.notes.extend(notes);
         Ok(overview)
     }

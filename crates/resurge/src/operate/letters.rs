@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use resurge_core::control::Audit;
-use resurge_core::letters::{Change, Format, Letter, Marks, Note, Place, Selection, State, States, Summary};
+use resurge_core::letters::{Change, Format, Letter, Marks, Note, Place, Places, Selection, State, States, Summary};
 use resurge_core::plan::Plan;
 use resurge_core::record::is_topic_name;
 use resurge_core::topics::Needed;
@@ -19,7 +19,7 @@ use crate::{Config, ConfigError, Error};
 /// A change of state covers at most this many letters, which keeps it far below a topic's size limit.
 pub(super) const MARKS_MAX: usize = 16_384;
 
-type Decoder = Box<dyn Fn(&[u8]) -> Result<String, Error> + Send + Sync>;
+type Decoder = Arc<dyn Fn(&[u8]) -> Result<String, Error> + Send + Sync>;
 
 /// The dead letters of a group, or of any one topic, up to the ends that their topics had when this was opened.
 pub struct DeadLetters {
@@ -29,14 +29,14 @@ pub struct DeadLetters {
     /// Whether a topic was named, so that other groups' letters count too.
     is_named: bool,
     pub(super) file: Option<PathBuf>,
-    decoder: Option<Decoder>,
+    pub(super) decoder: Option<Decoder>,
 }
 
 /// The letters that were stored in one topic.
 pub(super) struct Shelf {
     topic: Arc<str>,
     /// `None` if they are read from a file.
-    log: Option<Log>,
+    pub log: Option<Log>,
     pub states: Needed,
 }
 
@@ -91,10 +91,8 @@ impl DeadLetters {
         let is_bare = !settings.brokers.trim().is_empty() && (settings.group.is_empty() || settings.topics.is_empty());
         let plan = if is_bare { None } else { Some(Arc::new(config.plan()?)) };
         let cluster = Arc::new(Cluster::connect(config, topic)?);
-        let log = cluster
-            .log(&topic.into())?
-            .ok_or_else(|| Error::Topic(format!("the topic {topic} does not exist; check its name")))?;
-        Ok(Self { cluster, plan, shelves: vec![Shelf::of(log)], is_named: true, file: None, decoder: None })
+        let shelves = vec![Shelf::named(&cluster, &topic.into())?];
+        Ok(Self { cluster, plan, shelves, is_named: true, file: None, decoder: None })
     }
 
     pub(super) fn of(group: &Group) -> Result<Self, Error> {
@@ -107,6 +105,17 @@ impl DeadLetters {
         let logs = names.into_iter().filter_map(|name| cluster.log(name).transpose()).collect::<Result<Vec<_>, _>>()?;
         let shelves = logs.into_iter().map(Shelf::of).collect();
         Ok(Self { cluster, plan: Some(plan), shelves, is_named: false, file: None, decoder: None })
+    }
+
+    /// The same topics up to the ends that they have now, with those that have come into being.
+    pub fn reopen(&self) -> Result<Self, Error> {
+        let (cluster, decoder) = (self.cluster.clone(), self.decoder.clone());
+        if let Some(plan) = self.plan.clone().filter(|_| !self.is_named) {
+            return Ok(Self { decoder, ..Self::of_plan(cluster, plan)? });
+        }
+        let shelves =
+            self.shelves.iter().map(|shelf| Shelf::named(&cluster, &shelf.topic)).collect::<Result<_, _>>()?;
+        Ok(Self { cluster, plan: self.plan.clone(), shelves, is_named: true, file: None, decoder })
     }
 
     /// Takes the letters from an export instead, which may have been repaired. Every line is checked now.
@@ -144,7 +153,7 @@ impl DeadLetters {
 
     /// Has a selection's `grep` search what `decoder` makes of each value.
     pub fn decoding(self, decoder: impl Fn(&[u8]) -> Result<String, Error> + Send + Sync + 'static) -> Self {
-        Self { decoder: Some(Box::new(decoder)), ..self }
+        Self { decoder: Some(Arc::new(decoder)), ..self }
     }
 
     /// What the decoder makes of a value, if there are both.
@@ -216,17 +225,26 @@ impl DeadLetters {
                     ..offsets().max().map_or(0, |last| last + 1).min(bounds.end);
             }
         }
-        let (topic_id, plan) =
-            (Place::identify(&log.name, log.facts.id), self.plan.as_ref().filter(|_| !self.is_named));
+        let topic_id = Place::identify(&log.name, log.facts.id);
+        if let Some(places) = &selection.among {
+            for (partition, bounds) in (0..).zip(&mut log.bounds) {
+                let span = places.span(topic_id, partition);
+                *bounds = span.start.max(bounds.start)..span.end.min(bounds.end);
+            }
+        }
         self.cluster.read(&log.name, log.stretches(), |partition, record| {
-            let mut letter =
-                Letter::read(Place { topic: log.name.clone(), topic_id, partition, offset: record.offset }, record);
-            // Groups and topics may share a dead-letter topic.
-            let is_others = plan.filter(|_| letter.format == Format::Resurge).is_some_and(|plan| {
-                letter.account.group.as_deref() != Some(&plan.settings.group)
-                    || letter.account.topic.as_deref().and_then(|topic| plan.index_of(topic)).is_none()
-            });
-            if is_others { Ok(ControlFlow::Continue(())) } else { each(&mut letter) }
+            let place = Place { topic: log.name.clone(), topic_id, partition, offset: record.offset };
+            let mut letter = Letter::read(place, record);
+            if self.is_others(&letter) { Ok(ControlFlow::Continue(())) } else { each(&mut letter) }
+        })
+    }
+
+    /// Groups and topics may share a dead-letter topic.
+    #[inline]
+    pub(super) fn is_others(&self, letter: &Letter<'_>) -> bool {
+        self.plan.as_ref().filter(|_| !self.is_named && letter.format == Format::Resurge).is_some_and(|plan| {
+            letter.account.group.as_deref() != Some(&plan.settings.group)
+                || letter.account.topic.as_deref().and_then(|topic| plan.index_of(topic)).is_none()
         })
     }
 
@@ -275,10 +293,19 @@ impl DeadLetters {
         Ok(history)
     }
 
-    /// The letters that [`DeadLetters::discard`] would write off.
-    pub fn plan_discard(&self, selection: &Selection) -> Result<Summary, Error> {
-        let summary = self.summary(&selection.or_states(&[State::Open, State::FailedAgain]))?;
-        if summary.tally.total == 0 { self.check_names(selection).map(|()| summary) } else { Ok(summary) }
+    /// The letters that [`DeadLetters::discard`] would write off, and a selection of just those.
+    pub fn plan_discard(&self, selection: &Selection) -> Result<(Summary, Selection), Error> {
+        let selection = selection.or_states(&[State::Open, State::FailedAgain]);
+        let (mut summary, mut places, time) = (Summary::default(), Places::default(), now());
+        let count = self.each(&selection, |letter| {
+            summary.add(letter, time);
+            places.add(&letter.place);
+            Ok::<_, Error>(())
+        })?;
+        if count == 0 {
+            self.check_names(&selection)?;
+        }
+        Ok((summary.finish(), selection.pinned_to(places)))
     }
 
     /// Refuses positions or causes that no letter has in any state, which are typing mistakes and not work that is done.
@@ -327,6 +354,11 @@ pub(super) fn new_run() -> u64 {
 }
 
 impl Shelf {
+    fn named(cluster: &Cluster, topic: &Arc<str>) -> Result<Self, Error> {
+        let missing = || Error::Topic(format!("the topic {topic} does not exist; check its name"));
+        cluster.log(topic)?.map(Self::of).ok_or_else(missing)
+    }
+
     fn of(log: Log) -> Self {
         Self { topic: log.name.clone(), states: Needed::states(&log.name, log.facts.replicas), log: Some(log) }
     }

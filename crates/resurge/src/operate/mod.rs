@@ -17,6 +17,7 @@
 //! # Ok::<(), resurge::Error>(())
 //! ```
 
+mod catalog;
 mod cluster;
 mod doctor;
 mod export_file;
@@ -34,6 +35,7 @@ mod trial;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
+pub use catalog::{Catalog, Page};
 pub use doctor::{Check, Grade, doctor};
 pub use export_file::ExportFile;
 pub use group::Group;
@@ -43,7 +45,8 @@ pub use records::{Fate, Shown, Step};
 pub use redrive::{Ending, Redrive, RedrivePlan, Redriven};
 pub use resurge_core::control::{Audit, Command, Order, Position, Scope};
 pub use resurge_core::letters::{
-    Account, Cause, CauseId, CauseSummary, Format, Letter, Outcomes, Place, Selection, State, Summary, Tally, Trend,
+    Account, Cause, CauseId, CauseSummary, Cursor, Format, Letter, Outcomes, Place, Selection, State, Summary, Tally,
+    Trend,
 };
 pub use resurge_core::overview::{Condition, Overview, PartitionOverview};
 pub use resurge_core::record::Payload;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use resurge_core::engine::PartitionId;
+use resurge_core::engine::{PartitionId, Reading};
 use resurge_core::record::Fetched;
 use resurge_kafka::{Config, Error, ErrorKind, Fetch, Reader, Wake};
 
@@ -25,6 +25,8 @@ pub(crate) struct Scan {
     rung: mpsc::Receiver<()>,
     /// Of each partition, the next offset and the end.
     left: BTreeMap<i32, Range<i64>>,
+    /// Of each partition, the stretches that follow that one, the last first.
+    later: BTreeMap<i32, Vec<Range<i64>>>,
     /// Whether it goes on past the ends.
     follows: bool,
     ready: VecDeque<(i32, Fetched)>,
@@ -43,7 +45,20 @@ impl Scan {
         stretches: impl IntoIterator<Item = (i32, Range<i64>)>,
     ) -> Result<Self, Error> {
         let stretches = stretches.into_iter().filter(|(_, offsets)| !offsets.is_empty());
-        Self::start(config, topic, Duration::from_millis(10), stretches.collect(), false)
+        Self::start(
+            |wake| Reader::new(&config.scanner(Duration::from_millis(10)), &[topic], wake),
+            stretches.collect(),
+            false,
+        )
+    }
+
+    /// Reads several short stretches of each partition, which are given the last first, and none of which is empty.
+    pub fn sparse(config: &Config, topic: &str, mut later: BTreeMap<i32, Vec<Range<i64>>>) -> Result<Self, Error> {
+        let firsts = later.iter_mut().filter_map(|(&partition, stretches)| Some((partition, stretches.pop()?)));
+        let mut scan =
+            Self::start(|wake| Reader::new(&config.reader(Reading::Sweep), &[topic], wake), firsts.collect(), false)?;
+        scan.later = later;
+        Ok(scan)
     }
 
     /// Reads from these offsets on. The brokers hold each fetch for up to `wait`.
@@ -53,22 +68,20 @@ impl Scan {
         wait: Duration,
         stretches: impl IntoIterator<Item = (i32, Range<i64>)>,
     ) -> Result<Self, Error> {
-        Self::start(config, topic, wait, stretches.into_iter().collect(), true)
+        Self::start(|wake| Reader::new(&config.scanner(wait), &[topic], wake), stretches.into_iter().collect(), true)
     }
 
     fn start(
-        config: &Config,
-        topic: &str,
-        wait: Duration,
+        connect: impl FnOnce(Wake) -> Result<Reader, Error>,
         left: BTreeMap<i32, Range<i64>>,
         follows: bool,
     ) -> Result<Self, Error> {
         let (wake, rung) = bell();
-        let mut reader = (!left.is_empty()).then(|| Reader::new(&config.scanner(wait), &[topic], wake)).transpose()?;
+        let mut reader = (!left.is_empty()).then(|| connect(wake)).transpose()?;
         if let Some(reader) = &mut reader {
             left.iter().try_for_each(|(&partition, offsets)| reader.read(id(partition), Some(offsets.start)))?;
         }
-        Ok(Self { reader, rung, left, follows, ready: VecDeque::new(), failure: None })
+        Ok(Self { reader, rung, left, later: BTreeMap::new(), follows, ready: VecDeque::new(), failure: None })
     }
 
     /// Moves the ends of a scan that follows.
@@ -105,7 +118,7 @@ impl Scan {
 
     /// Returns whether anything came within `wait`.
     fn fetch(&mut self, wait: Duration) -> Result<bool, Error> {
-        let Self { reader: Some(reader), left, follows, ready, failure, rung } = self else { return Ok(false) };
+        let Self { reader: Some(reader), left, later, follows, ready, failure, rung } = self else { return Ok(false) };
         let (start, mut finished) = (Instant::now(), Vec::new());
         // The client goes on past a corrupt batch, so nothing counts after a failure.
         while failure.is_none() {
@@ -129,7 +142,15 @@ impl Scan {
                 }
                 finished.extend((!*follows && Range::is_empty(offsets)).then_some(partition));
             });
-            finished.drain(..).for_each(|partition| reader.stop(id(partition)));
+            for partition in finished.drain(..) {
+                match later.get_mut(&partition).and_then(Vec::pop) {
+                    Some(next) => {
+                        reader.read(id(partition), Some(next.start))?;
+                        left.insert(partition, next);
+                    }
+                    None => reader.stop(id(partition)),
+                }
+            }
             if has_come || rung.recv_timeout(wait.saturating_sub(start.elapsed())).is_err() {
                 return Ok(has_come);
             }

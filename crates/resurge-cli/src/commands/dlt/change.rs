@@ -13,14 +13,14 @@ use serde_json::json;
 use super::read::print_causes;
 use super::{Selected, Selecting};
 use crate::display;
-use crate::options::{Acting, FileOption};
+use crate::options::{self, Acting, FileOption};
 
 const UNCHANGED: &str = "Nothing has changed. Add --execute to do it.";
 
 #[derive(clap::Args)]
 pub struct Redriving {
     /// The most to send in a time, such as 50/s
-    #[arg(long, value_parser = rate)]
+    #[arg(long, value_parser = options::rate)]
     rate: Option<Rate>,
     /// Wait until all have ended, and say how many succeeded. With --wait=5m it all ends after that long
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "365d", value_parser = parse_duration, value_name = "DURATION")]
@@ -41,10 +41,6 @@ pub struct Redriving {
     acting: Acting,
     #[command(flatten)]
     selecting: Selecting,
-}
-
-fn rate(text: &str) -> Result<Rate, String> {
-    text.parse().or_else(|error| format!("{text}/s").parse().map_err(|_| error))
 }
 
 #[derive(clap::Args)]
@@ -127,7 +123,7 @@ pub fn redrive(file: &FileOption, arguments: Redriving) -> anyhow::Result<()> {
 
 pub fn discard(file: &FileOption, Discarding { acting, selecting }: Discarding) -> anyhow::Result<()> {
     let Selected { letters, selection, json, .. } = selecting.open(file, false)?;
-    let plan = letters.plan_discard(&selection)?;
+    let (plan, _) = letters.plan_discard(&selection)?;
     if !json {
         print_plan(
             "discard",

@@ -44,7 +44,7 @@ pub struct Selecting {
     #[arg(long)]
     key: Option<OsString>,
     /// With this header; repeat it for several
-    #[arg(long, value_parser = header, value_name = "NAME=VALUE")]
+    #[arg(long, value_parser = options::header, value_name = "NAME=VALUE")]
     header: Vec<(String, String)>,
     /// With this text in the key, value, headers or error
     #[arg(long, value_name = "TEXT")]
@@ -65,10 +65,6 @@ pub struct Selecting {
     decoding: Decoding,
     #[command(flatten)]
     reporting: Reporting,
-}
-
-fn header(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or("write NAME=VALUE")
 }
 
 /// What a command works on.

@@ -4,10 +4,11 @@ mod run;
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use resurge_core::control::{Audit, Scope};
-use resurge_core::letters::{Letter, Note, Outcomes, Selection, State, Summary};
+use resurge_core::letters::{Letter, Note, Outcomes, Places, Selection, State, Summary};
 use resurge_core::plan::Plan;
 use resurge_core::record::is_topic_name;
 use resurge_core::settings::Rate;
@@ -32,11 +33,13 @@ pub struct Redrive {
     pub max_redrives: u32,
     /// Whether to go on though most fail again, and not to wait for the first outcomes.
     pub force: bool,
+    /// Once this is set, the redrive ends as if `wait` had run out.
+    pub stop: Arc<AtomicBool>,
 }
 
 impl Default for Redrive {
     fn default() -> Self {
-        Self { to: None, rate: None, wait: None, max_redrives: 5, force: false }
+        Self { to: None, rate: None, wait: None, max_redrives: 5, force: false, stop: Arc::default() }
     }
 }
 
@@ -53,10 +56,19 @@ pub struct RedrivePlan {
     #[serde(skip)]
     selection: Selection,
     #[serde(skip)]
+    places: Places,
+    #[serde(skip)]
     options: Redrive,
     /// `None` with `to`.
     #[serde(skip)]
     group: Option<Group>,
+}
+
+impl RedrivePlan {
+    /// A plan that sends no letter but those that it has counted, whatever becomes of others before it is carried out.
+    pub fn pinned(self) -> Self {
+        Self { selection: self.selection.pinned_to(self.places.clone()), ..self }
+    }
 }
 
 /// Why a redrive ended.
@@ -98,6 +110,7 @@ impl DeadLetters {
             selection.or_states(if is_chosen { &[State::Open, State::FailedAgain] } else { &[State::Open] });
         let (group, effects) = self.check_destination(options)?;
         let (mut picker, mut selected, mut capped, time) = (self.picker(&selection)?, Summary::default(), 0, now());
+        let mut places = Places::default();
         for shelf in &self.shelves {
             let mut states = self.states(shelf)?;
             let flow = self.walk(shelf, &selection, |letter| {
@@ -108,6 +121,7 @@ impl DeadLetters {
                     group.iter().try_for_each(|group| source_of(group, letter).map(drop))?;
                     self.file.iter().for_each(|_| states.assume(&letter.place, State::Redriven));
                     selected.add(letter, time);
+                    places.add(&letter.place);
                     picker.picked += 1;
                 }
                 Ok::<_, Error>(picker.flow())
@@ -119,7 +133,15 @@ impl DeadLetters {
         if picker.picked + capped == 0 {
             self.check_names(&selection)?;
         }
-        Ok(RedrivePlan { selected: selected.finish(), capped, effects, selection, options: options.clone(), group })
+        Ok(RedrivePlan {
+            selected: selected.finish(),
+            capped,
+            effects,
+            selection,
+            places,
+            options: options.clone(),
+            group,
+        })
     }
 
     fn check_destination(&self, options: &Redrive) -> Result<(Option<Group>, Vec<String>), Error> {

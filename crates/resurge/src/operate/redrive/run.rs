@@ -1,6 +1,7 @@
 //! One redrive under way. Letters go in batches, and each is marked once it is stored, so a kill repeats one at most.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use resurge_core::journal::{self, HEADER};
@@ -141,6 +142,7 @@ impl<'a> Run<'a> {
 
     fn is_out_of_time(&self) -> bool {
         self.plan.options.wait.is_some_and(|limit| self.began.elapsed() >= limit)
+            || self.plan.options.stop.load(Ordering::Relaxed)
     }
 
     fn has_room(&self) -> bool {
