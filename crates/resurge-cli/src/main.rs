@@ -68,6 +68,8 @@ enum Command {
     /// Look at dead letters, send them back, or write them off
     #[command(subcommand)]
     Dlt(Box<commands::dlt::Command>),
+    /// Serve a web page for status, dead letters and what to do about them
+    Console(Box<commands::console::Arguments>),
     /// Print a shell's completions
     Completions {
         /// The shell
@@ -103,6 +105,7 @@ fn main() -> ExitCode {
         Command::Trace(arguments) => commands::trace::run(&file, arguments),
         Command::Try(arguments) => on_runtime(commands::trial::run(&file, arguments)),
         Command::Dlt(command) => commands::dlt::run(&file, *command),
+        Command::Console(arguments) => on_runtime(commands::console::run(&file, *arguments)),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "resurge", &mut script);

@@ -1,5 +1,6 @@
 //! One module for each command, or family of commands.
 
+pub mod console;
 pub mod demo;
 pub mod dlt;
 pub mod doctor;

@@ -3,6 +3,7 @@
 mod batches;
 mod chaos;
 mod command_handler;
+mod console;
 mod contract;
 mod crashes;
 mod dead_letters;
