@@ -101,7 +101,10 @@ class Dialog {
       if (!this.confirm.disabled) void this.execute();
     };
     this.why = labelled("Reason", this.reason);
-    const decision = element("form", { class: "stack", onsubmit }, this.why, element("div", { class: "row buttons" }, this.close, this.stop, this.confirm));
+    // The Enter that has opened the dialog may still be held, and a second click must not land on Stop.
+    const onkeydown = (/** @type {KeyboardEvent} */ event) => event.repeat && event.key === "Enter" && event.preventDefault();
+    const buttons = element("div", { class: "row buttons" }, this.stop, this.close, this.confirm);
+    const decision = element("form", { class: "stack", onsubmit, onkeydown }, this.why, buttons);
     this.scope = element("p", { class: "faint" });
     const title = element("div", {}, element("h2", { id: "dialog-title" }, verb), this.scope);
     const onclose = () => {
@@ -166,6 +169,7 @@ class Dialog {
     const [isExecuted, hadStop] = [job.audit !== null, document.activeElement === this.stop];
     const isNewlyExecuted = isExecuted && !this.confirm.hidden;
     this.job = job;
+    this.node.dataset.shown = String(job.id);
     patch(this.plan, ...planParts(job));
     patch(this.outcome, ...outcomeParts(job));
     this.confirm.disabled = job.stage !== "planned" || job.plan?.selected?.total === 0;
@@ -191,12 +195,18 @@ export function propose(state, request, onChange) {
   void dialog.replan(request, 0);
 }
 
+/** @param {number} id */
+export function isOnShow(id) {
+  return document.querySelector(`dialog[open][data-shown="${id}"]`) !== null;
+}
+
 /**
- * Shows a change that is being carried out.
+ * Shows a change that is being carried out, or has been.
  * @param {State} state
  * @param {number} id
  * @param {() => void} onChange
  */
 export function follow(state, id, onChange) {
-  void new Dialog(state, "Under way", onChange).ask("job", { id });
+  const title = state.jobs.find((job) => job.id === id)?.title ?? "";
+  void new Dialog(state, capital(title.split(" ")[0]), onChange).ask("job", { id });
 }

@@ -22,8 +22,9 @@ export function utc(millis) {
 /** @param {number} elapsed in milliseconds */
 export function ago(elapsed) {
   const seconds = Math.max(Math.floor(elapsed / 1000), 0);
-  if (seconds < 120) return `${seconds} s ago`;
-  if (seconds < 7200) return `${Math.floor(seconds / 60)} min ago`;
+  if (seconds === 0) return "just now";
+  if (seconds < 60) return `${seconds} s ago`;
+  if (seconds < 3600) return `${Math.floor(seconds / 60)} min ago`;
   return seconds < 172_800 ? `${Math.floor(seconds / 3600)} h ago` : `${number(Math.floor(seconds / 86_400))} days ago`;
 }
 

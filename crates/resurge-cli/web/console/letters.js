@@ -97,7 +97,11 @@ export function lettersView(first, query, signal) {
   let failure;
   let isLoading = true;
 
-  function pager(/** @type {Page} */ { rows, candidates, left, next }) {
+  /**
+   * @param {Page} shown
+   * @param {boolean} isFirst whether it is the one above the list, which the keyboard uses
+   */
+  function pager({ rows, candidates, left, next }, isFirst) {
     const here = lettersLink(before ? { ...filter, before } : filter);
     const older = next && lettersLink({ ...filter, before: next.join("_") });
     if (older) newerPages.set(older, here);
@@ -106,10 +110,10 @@ export function lettersView(first, query, signal) {
       ? `${number(rows.length)} found${next ? ", and older ones aren't searched yet" : ""}`
       : `${number(last - rows.length + 1)}–${number(last)} of ${number(candidates)}`;
     const link = (/** @type {string} */ id, /** @type {string} */ text, /** @type {string | null} */ href) =>
-      element("a", { id, class: "button", href: href || null, "aria-disabled": !href && "true" }, text);
+      element("a", { id: isFirst && id, class: "button", href: href || null, "aria-disabled": !href && "true" }, text);
     const newer = before ? (newerPages.get(here) ?? lettersLink(filter)) : null;
     return element("nav", { class: "row pager", "aria-label": "Pages" },
-      element("span", { class: "faint number spacer", role: "status" }, range), link("newer", "← Newer", newer), link("older", "Older →", older));
+      element("span", { class: "faint number spacer", role: isFirst && "status" }, range), link("newer", "← Newer", newer), link("older", "Older →", older));
   }
 
   function draw() {
@@ -126,7 +130,9 @@ export function lettersView(first, query, signal) {
     else {
       const searched = { doing: "searching", done: page.candidates - page.left, total: page.candidates };
       const nothing = empty(all === "all" && !before ? "There are no dead letters." : "No dead letter matches.");
-      patch(body, isLoading ? progress(searched, "") : page.rows.length > 0 ? pager(page) : nothing, page.rows.length > 0 && rowTable(page.rows));
+      const hasRows = page.rows.length > 0;
+      const above = isLoading ? progress(searched, "") : hasRows ? pager(page, true) : nothing;
+      patch(body, above, hasRows && rowTable(page.rows), !isLoading && page.rows.length > 10 && pager(page, false));
     }
   }
 

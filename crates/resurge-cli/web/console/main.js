@@ -1,7 +1,7 @@
 // The frame around the views: routes, the token, the keyboard, and keeping the state fresh.
 
 import { element, themeButton } from "../common/dom.js";
-import { follow, propose } from "./action.js";
+import { follow, isOnShow, propose } from "./action.js";
 import { Unauthorized, call, keepToken, shareToken } from "./api.js";
 import { causesView } from "./causes.js";
 import { ago, capital, number } from "./format.js";
@@ -29,6 +29,8 @@ let state;
 let view;
 let leaving = new AbortController();
 let [asked, answered] = [0, 0];
+/** @type {Set<number>} the changes that have ended with no dialog open, whose outcomes stay on the page until looked at */
+const unseen = new Set();
 
 /** Takes the token out of the address, so that a link that is copied doesn't carry it. */
 function takeToken() {
@@ -56,6 +58,14 @@ function route() {
   ((focused && document.getElementById(focused)) || main.querySelector("h1"))?.focus({ preventScroll: true });
 }
 
+/** @param {State["jobs"][number]} job */
+function banner({ id, title, stage, progress: step, report, error }) {
+  const tone = stage === "running" ? "busy" : error || report?.problem ? "bad" : "good";
+  const words = stage === "running" ? progress(step, "Carrying it out") : prose(error ?? `${report?.text} ${report?.problem ?? ""}`);
+  return element("div", { class: `card running ${tone}` },
+    element("strong", {}, capital(title)), words, element("button", { type: "button", "data-job": id }, "Show"));
+}
+
 /**
  * @param {State} latest
  * @param {unknown} [failure] why it may be out of date
@@ -70,8 +80,7 @@ function drawFrame({ site, status, letters, jobs, now }, failure) {
   document.title = `${name}${condition && isLive ? ` · ${condition}` : ""} · resurge`;
   patch(facts, element("strong", {}, name), condition && badge(condition), site.read_only && element("span", { class: "badge" }, "read-only"),
     element("span", { class: `live ${isLive ? "good" : "bad"}` }, isLive ? "live" : failure ? "offline" : `as of ${ago(age)}`));
-  const running = jobs.filter((job) => job.stage === "running").map(({ id, title, progress: step }) =>
-    element("div", { class: "card running" }, element("strong", {}, capital(title)), progress(step, "Carrying it out"), element("button", { type: "button", "data-job": id }, "Show")));
+  const running = jobs.filter((job) => job.stage === "running" || unseen.has(job.id)).map(banner);
   const unindexed = letters.value?.unindexed;
   const note = `The oldest ${number(unindexed ?? 0)} dead letters aren't counted or listed. Plans take them in, as \`resurge dlt\` does.`;
   patch(notices, ...errors.map(problem), ...running, unindexed ? element("p", { class: "faint" }, prose(note)) : null);
@@ -99,13 +108,15 @@ function askForToken(error) {
 
 /** @param {State} latest */
 function take(latest) {
-  const ended = (/** @type {State} */ { jobs }) => jobs.flatMap((job) => (job.stage === "ended" ? job.id : [])).join();
-  const hasEnded = state && ended(state) !== ended(latest);
+  const ended = (/** @type {State} */ { jobs }) => jobs.flatMap((job) => (job.stage === "ended" ? job.id : []));
+  const known = ended(state ?? latest);
+  const fresh = ended(latest).filter((id) => !known.includes(id));
+  for (const id of fresh) if (!isOnShow(id)) unseen.add(id);
   state = latest;
   drawFrame(latest);
   if (view) view.update?.(latest);
   else route();
-  if (hasEnded) view?.reload?.();
+  if (fresh.length > 0) view?.reload?.();
 }
 
 async function refresh() {
@@ -151,7 +162,7 @@ const SHORTCUTS = {
 
 addEventListener("keydown", (event) => {
   const field = event.target instanceof Element ? event.target.closest("input:not([type=checkbox]), select") : null;
-  if (event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog")) return;
+  if (event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog[open]")) return;
   if (field && event.key === "Escape") main.querySelector("h1")?.focus();
   else if (field || !Object.hasOwn(SHORTCUTS, event.key)) return;
   else SHORTCUTS[event.key]();
@@ -162,6 +173,7 @@ addEventListener("click", ({ target }) => {
   const { request, job, reload } = (target instanceof Element && target.closest("button")?.dataset) || {};
   if (state && request) propose(state, JSON.parse(request), refresh);
   if (state && job) follow(state, Number(job), refresh);
+  unseen.delete(Number(job));
   if (reload !== undefined) view?.reload?.();
 });
 

@@ -27,7 +27,7 @@ function valueCard(value) {
   const raw = element("input", { type: "checkbox", onchange });
   const form = value.form === "text" ? (indented ? "JSON" : "text") : value.form;
   const about = `${counted(value.bytes, "byte")}, ${form}${value.is_cut ? "; only its start is shown" : ""}`;
-  const bar = element("div", { class: "row faint" }, element("span", { class: "spacer" }, about), indented && element("label", { class: "row" }, raw, "Not indented"));
+  const bar = element("div", { class: "row faint" }, element("span", { class: "spacer" }, about), indented && element("label", { class: "row" }, raw, "As stored"));
   return card("Value", bar, value.text && text);
 }
 

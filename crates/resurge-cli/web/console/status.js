@@ -9,8 +9,9 @@ import { act, badge, card, empty, figure, heading, patch, progress, prose, signa
 /** @typedef {import("./api.js").State} State */
 /** @typedef {import("./api.js").Status} Status */
 
-const CONDITIONS = ["idle", "working", "waiting", "slow", "paused", "outage", "stuck", "dead"];
-const LISTED = { causes: 5, records: 10, partitions: 24, changes: 6 };
+/** The healthy states have no rank, or rows would change places with every report. */
+const TROUBLES = ["slow", "paused", "outage", "stuck", "dead"];
+const LISTED = { causes: 5, records: 5, partitions: 24, changes: 6 };
 
 /** A chart whose caption has the value under the pointer. */
 class LiveChart extends Chart {
@@ -83,8 +84,8 @@ function delays(state, status) {
   const rows = pressing(status).flatMap((it) => it.delayed).slice(0, LISTED.records).map(({ position, attempts, reason, error }) => [
     element("div", {},
       position ? element("a", { href: `#/record/${position}`, class: "lead mono" }, position) : "A record",
-      element("span", { class: "faint" }, ` ${counted(attempts, "attempt")} used; ${reason}`),
-      element("p", {}, error)),
+      element("span", {}, " ", error),
+      element("p", { class: "faint" }, `${counted(attempts, "attempt")} used; ${reason}`)),
     position && element("div", { class: "row" }, act(state, "Retry…", { action: "retry-now", position }), act(state, "Skip…", { action: "skip", position })),
   ]);
   // A corrupt batch has no record to list.
@@ -95,18 +96,19 @@ function delays(state, status) {
 
 /** @param {Status} status */
 function pressing({ partitions }) {
-  return partitions.toSorted((one, other) => CONDITIONS.indexOf(other.state) - CONDITIONS.indexOf(one.state));
+  return partitions.toSorted((one, other) => TROUBLES.indexOf(other.state) - TROUBLES.indexOf(one.state));
 }
 
 /** @param {Status} status */
 function partitionTable(status) {
   const rows = pressing(status).slice(0, LISTED.partitions).map((it) => [
-    element("span", { class: "mono", title: it.member }, `${it.topic}/${it.partition}`),
-    element("span", { title: it.cause }, badge(it.state)), figure(it.lag), figure(it.waiting + it.parked), figure(it.held),
+    element("span", { class: "mono" }, `${it.topic}/${it.partition}`),
+    element("span", { title: it.cause }, badge(it.state)), element("span", { class: "faint" }, it.member),
+    figure(it.lag), figure(it.waiting + it.parked), figure(it.held),
   ]);
-  const columns = { name: "Partition", state: "State", "count lag": "Lag", "count waits": "Retrying", "count held": "Held" };
+  const columns = { name: "Partition", state: "State", member: "Member", "count lag": "Lag", "count waits": "Retrying", "count held": "Held" };
   const unlisted = status.partitions.length - rows.length;
-  return card("Partitions", table("partitions", columns, rows), unlisted > 0 && empty(`and ${number(unlisted)} more that are no worse off`));
+  return card("Partitions", table("partitions", columns, rows), unlisted > 0 && empty(`and ${number(unlisted)} more`));
 }
 
 /** @param {State} state */
@@ -140,8 +142,9 @@ export function statusView() {
     lag.show(history.map(([at, records]) => [now - at, records]));
     delayed.show(history.map(([at, , records]) => [now - at, records]));
     letters.show(state.letters.value?.arrivals.map((count, index, all) => [(all.length - 1 - index) * 60_000, count]) ?? []);
-    patch(left, causes(state), status && delays(state, status));
-    patch(right, status && partitionTable(status), changes(state));
+    const [held, partitions] = status ? [delays(state, status), partitionTable(status)] : [];
+    patch(left, causes(state), partitions);
+    patch(right, held, changes(state));
   };
   return { node: element("div", { class: "stack" }, top, charts, element("div", { class: "columns" }, left, right)), update };
 }
