@@ -112,7 +112,10 @@ impl Lookup {
         let (name, client, mut count) = (c_string(group)?, &self.0.client, 0);
         // SAFETY: the client, the options, the queue and the name are live. The event is the answer, and owns its list.
         let list = unsafe {
-            let event = native::ask(client, TIMEOUT, |options, queue| {
+            let event = native::ask(client, TIMEOUT / 2, |options, queue| {
+                // If librdkafka times this out and then finds the coordinator, it uses freed memory. So it gets the
+                // longest limit there is, an hour, and only our wait for it ends.
+                sys::rd_kafka_AdminOptions_set_request_timeout(options, 3_600_000, ptr::null_mut(), 0);
                 let mut request = sys::rd_kafka_ListConsumerGroupOffsets_new(name.as_ptr(), ptr::null());
                 sys::rd_kafka_ListConsumerGroupOffsets(client.native_ptr(), &mut request, 1, options, queue);
                 sys::rd_kafka_ListConsumerGroupOffsets_destroy(request);
