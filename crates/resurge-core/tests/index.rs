@@ -15,7 +15,11 @@ const NOW: u64 = 1_798_761_600_000;
 fn record(offset: i64, age_minutes: u64, error: &str) -> Fetched {
     let headers = [("resurge.version", "1"), ("resurge.error", error)];
     let headers = headers.iter().map(|(name, value)| Header { name: name.as_bytes(), value: Some(value.as_bytes()) });
-    Fetched { offset, timestamp: (NOW - 60_000 * age_minutes) as i64, payload: Payload::new(None, None, &headers.collect()) }
+    Fetched {
+        offset,
+        timestamp: (NOW - 60_000 * age_minutes) as i64,
+        payload: Payload::new(None, None, &headers.collect()),
+    }
 }
 
 fn letter(partition: usize, record: &Fetched) -> Letter<'_> {

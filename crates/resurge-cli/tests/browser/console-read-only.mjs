@@ -21,4 +21,7 @@ await withConsole(async (page) => {
     await sees(main, text);
     assert.equal(await changes.count(), 0);
   }
+
+  const [tab] = await Promise.all([page.context().waitForEvent("page"), page.evaluate(() => open(location.href, "_blank", "noopener"))]);
+  await sees(tab, "History");
 });

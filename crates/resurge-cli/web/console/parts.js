@@ -113,7 +113,7 @@ export function figure(count) {
  * @param {string} text
  */
 export function prose(text) {
-  return element("span", {}, ...text.split(/`(resurge [^`]*)`/).map((part, index) => (index % 2 ? element("code", {}, part) : part)));
+  return element("span", {}, ...text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? element("code", {}, part) : part)));
 }
 
 /** @param {unknown} error */

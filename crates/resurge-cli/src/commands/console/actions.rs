@@ -129,7 +129,8 @@ fn about(verb: &str, selected: &Summary, effects: Vec<String>) -> Plan {
 fn redrive(selection: &Selection, options: Redrive, letters: DeadLetters) -> anyhow::Result<(Plan, Execute)> {
     let planned = letters.plan_redrive(selection, &options)?.pinned();
     let mut effects = if planned.selected.tally.total > 0 { planned.effects.clone() } else { Vec::new() };
-    let (tally, is_by_default) = (planned.selected.tally, selection.states.is_empty() && selection.positions.is_empty());
+    let (tally, is_by_default) =
+        (planned.selected.tally, selection.states.is_empty() && selection.positions.is_empty());
     let only_open = "Only open ones are sent. For others, choose their state in the list.";
     effects.extend((tally.total > 0 && is_by_default).then(|| only_open.to_owned()));
     effects.extend((tally.redriven > 0).then(|| "It repeats an earlier redrive, which may have succeeded.".to_owned()));

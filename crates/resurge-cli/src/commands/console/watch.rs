@@ -15,7 +15,7 @@ use super::{Console, Source, Step};
 const INTERVAL: Duration = Duration::from_secs(2);
 
 /// After a slow look the next waits longer, up to this.
-const INTERVAL_MAX: Duration = Duration::from_secs(15);
+const INTERVAL_MAX: Duration = Duration::from_secs(5);
 
 /// The lag chart goes back this far.
 const HISTORY: Duration = Duration::from_secs(900);
@@ -26,7 +26,7 @@ const CAUSES_LISTED: usize = 200;
 pub struct Watch {
     pub catalog: Catalog,
     /// Holding a lock here is the turn to look, so that no older look overwrites a newer.
-    group: Option<Mutex<Group>>,
+    group: Mutex<Option<Group>>,
     letters_turn: Mutex<()>,
     seen: Arc<Mutex<Seen>>,
 }
@@ -101,14 +101,20 @@ impl Watch {
         let told = seen.clone();
         let letters =
             source.letters(Arc::default())?.on_progress(move |progress| lock(&told).reading = Some(progress.into()));
-        let group = source.has_group().then(|| source.group()).transpose()?.map(Mutex::new);
+        let group = source.has_group().then(|| source.group()).transpose().map(Mutex::new)?;
         Ok(Self { catalog: Catalog::new(letters), group, letters_turn: Mutex::default(), seen })
     }
 
     pub fn look_at_group(&self, source: &Source) {
-        let Some(group) = self.group.as_ref().map(lock) else { return };
+        if !source.has_group() {
+            return;
+        }
+        let mut kept = lock(&self.group);
         let tally = lock(&self.seen).letters.value.as_ref().map(|letters| letters.summary.tally);
-        let mut found = group.status_with(tally).map_err(|error| source.explain(error));
+        // A client that has failed is dropped, with the request that it still holds. A new one also says best what is wrong.
+        let group = kept.take().map_or_else(|| source.group(), Ok);
+        let found = group.and_then(|group| group.status_with(tally).inspect(|_| *kept = Some(group)));
+        let mut found = found.map_err(|error| source.explain(error));
         let (mut seen, time) = (lock(&self.seen), now().millis());
         if let Ok(Overview { notes, lag, waiting, parked, held, .. }) = &mut found {
             notes.iter_mut().for_each(|note| source.secrets.clean(note, 2048));

@@ -1,4 +1,4 @@
-//! The console's index says what the commands say, as the topics change under it.
+//! The console's index says what the commands say, as the topics and the brokers change under it.
 
 use std::collections::BTreeSet;
 
@@ -95,4 +95,25 @@ fn any_topic_is_listed_searched_decoded_and_followed_through_retention_and_its_e
     topic.produce_with(&[], [(0, "k".to_owned(), b"anew".to_vec())]);
     console.wait_for_letters(1);
     assert_eq!(values(rows(&console, &json!({ "state": "open" }))), BTreeSet::from(["anew".to_owned()]));
+}
+
+#[test]
+fn it_says_when_kafka_is_down_and_goes_on_when_that_is_back() {
+    let own = OwnCluster::start(1, false);
+    let (topic, server) = (Topic::on(&own.cluster, 1, &[]), billing());
+    let ops = topic.operator(&server, "");
+    let console = Console::start(&ops, "");
+    console.wait_for("it has the status", |state| state["status"]["value"]["lag"] == 0);
+
+    own.cluster.end(0, "KILL");
+    let refused = console.plan(json!({ "action": "pause" }));
+    assert!(refused["error"].as_str().unwrap().contains("can't be reached"), "{refused}");
+    let state =
+        console.wait_for("both fail", |state| ["status", "letters"].iter().all(|it| state[it]["error"].is_string()));
+    assert_eq!(state["status"]["value"]["lag"], 0);
+
+    own.cluster.restart(0).unwrap();
+    topic.produce(0..3);
+    console
+        .wait_for("both are back", |state| state["status"]["value"]["lag"] == 3 && state["letters"]["error"].is_null());
 }
