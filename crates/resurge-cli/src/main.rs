@@ -72,6 +72,8 @@ enum Command {
     Simulate(commands::simulate::Arguments),
     /// Watch scenarios in a browser, and change their policies and faults
     Playground(commands::simulate::playground::Arguments),
+    /// Serve a web page for status, dead letters and what to do about them
+    Console(Box<commands::console::Arguments>),
     /// Print a shell's completions
     Completions {
         /// The shell
@@ -109,6 +111,7 @@ fn main() -> ExitCode {
         Command::Dlt(command) => commands::dlt::run(&file, *command),
         Command::Simulate(arguments) => commands::simulate::run(&file, arguments),
         Command::Playground(arguments) => on_runtime(commands::simulate::playground::run(&file, arguments)),
+        Command::Console(arguments) => on_runtime(commands::console::run(&file, *arguments)),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "resurge", &mut script);
