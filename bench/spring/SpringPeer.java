@@ -1,12 +1,7 @@
-import com.sun.management.OperatingSystemMXBean;
-import java.lang.management.ManagementFactory;
 import java.nio.ByteBuffer;
-import java.nio.file.Files;
-import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.HashMap;
 import java.util.List;
-import java.util.Locale;
 import java.util.Map;
 import java.util.UUID;
 import java.util.concurrent.CompletableFuture;
@@ -14,7 +9,6 @@ import java.util.concurrent.CountDownLatch;
 import java.util.concurrent.Executors;
 import java.util.concurrent.ScheduledExecutorService;
 import java.util.concurrent.TimeUnit;
-import java.util.concurrent.atomic.AtomicLong;
 import java.util.function.Consumer;
 import org.apache.kafka.clients.admin.Admin;
 import org.apache.kafka.clients.admin.AlterConfigOp;
@@ -59,100 +53,67 @@ import org.springframework.util.backoff.FixedBackOff;
  * consumers with commas.
  */
 public final class SpringPeer {
-    private static final OperatingSystemMXBean SYSTEM =
-            (OperatingSystemMXBean) ManagementFactory.getOperatingSystemMXBean();
-
     private SpringPeer() {}
 
-    /** Times a run from its first record to its last, so that joining the group doesn't count. */
-    private static final class Meter {
-        final long records;
-        final AtomicLong ended = new AtomicLong();
-        final CountDownLatch done = new CountDownLatch(1);
-        volatile long nanos;
-        volatile long cpuNanos;
-
-        Meter(long records) {
-            this.records = records;
-        }
-
-        void count() {
-            long count = ended.incrementAndGet();
-            if (count == 1 || count == records) {
-                nanos = System.nanoTime() - nanos;
-                cpuNanos = SYSTEM.getProcessCpuTime() - cpuNanos;
-            }
-            if (count == records) {
-                done.countDown();
-            }
-        }
-    }
-
-    private record Job(String workload, String brokers, String topic, long records, int concurrency, int callMillis) {}
-
     public static void main(String[] arguments) throws Exception {
-        Job job = new Job(arguments[0], arguments[1], arguments[2], Long.parseLong(arguments[3]),
-                Integer.parseInt(arguments[4]), Integer.parseInt(arguments[5]));
+        Job job = Job.of(arguments);
         String[] candidates = arguments[6].split(",");
         for (long start = System.nanoTime(); System.nanoTime() - start < TimeUnit.SECONDS.toNanos(6); ) {
             run(job, Integer.parseInt(candidates[0]));
         }
         for (String consumers : candidates) {
-            Meter meter = run(job, Integer.parseInt(consumers));
-            System.out.printf(Locale.ROOT,
-                    "{\"setting\":\"%s consumers\",\"records\":%d,\"seconds\":%f,\"cpu_seconds\":%f,\"peak_bytes\":%d}%n",
-                    consumers, job.records, meter.nanos / 1e9, meter.cpuNanos / 1e9, peakBytes());
+            run(job, Integer.parseInt(consumers)).print(consumers + " consumers");
         }
         System.exit(0);
     }
 
     private static Meter run(Job job, int consumers) throws InterruptedException {
-        Meter meter = new Meter(job.records);
-        if (job.workload.equals("share")) {
+        Meter meter = new Meter(job.records());
+        if (job.workload().equals("share")) {
             return runInShareGroup(job, consumers, meter);
         }
         Map<String, Object> config = new HashMap<>();
-        config.put("bootstrap.servers", job.brokers);
+        config.put("bootstrap.servers", job.brokers());
         config.put("auto.offset.reset", "earliest");
         config.put("isolation.level", "read_committed");
         config.put("group.protocol", "consumer");
         config.put("receive.buffer.bytes", -1);
         config.put("fetch.max.bytes", 4 << 20);
         config.put("fetch.max.wait.ms", 100);
-        config.put("max.poll.records", switch (job.workload) {
+        config.put("max.poll.records", switch (job.workload()) {
             case "storm" -> 100;
-            case "exactly-once" -> job.callMillis > 0 ? job.concurrency / consumers : 50_000;
-            default -> job.callMillis > 0 ? job.concurrency / consumers : 10_000;
+            case "exactly-once" -> job.callMillis() > 0 ? job.concurrency() / consumers : 50_000;
+            default -> job.callMillis() > 0 ? job.concurrency() / consumers : 10_000;
         });
-        if (job.workload.equals("flaky")) {
+        if (job.workload().equals("flaky")) {
             return runWithRetryTopics(job, consumers, config, meter);
         }
-        ContainerProperties properties = new ContainerProperties(job.topic);
+        ContainerProperties properties = new ContainerProperties(job.topic());
         properties.setGroupId("spring-" + UUID.randomUUID());
         properties.setSyncCommits(false);
         properties.setMicrometerEnabled(false);
         ScheduledExecutorService timer = Executors.newSingleThreadScheduledExecutor();
-        var producers = job.workload.equals("exactly-once") ? transactionalProducers(job) : producers(job);
+        var producers = job.workload().equals("exactly-once") ? transactionalProducers(job) : producers(job);
         var template = new KafkaTemplate<>(producers);
         if (producers.transactionCapable()) {
             properties.setKafkaAwareTransactionManager(new KafkaTransactionManager<>(producers));
         }
-        properties.setMessageListener(switch (job.workload) {
+        properties.setMessageListener(switch (job.workload()) {
             case "clean" -> (MessageListener<byte[], byte[]>) record -> meter.count();
             case "io" -> (BatchMessageListener<byte[], byte[]>) records -> fanOutByKey(job, records, timer, meter::count);
             case "exactly-once" -> (BatchMessageListener<byte[], byte[]>) records -> {
-                if (job.callMillis > 0) {
+                if (job.callMillis() > 0) {
                     fanOutByKey(job, records, timer, () -> {});
                 }
                 for (ConsumerRecord<byte[], byte[]> record : records) {
-                    template.send(job.topic + "-out", record.key(), record.value());
+                    template.send(job.topic() + "-out", record.key(), record.value());
                     meter.count();
                 }
             };
             case "storm" -> (MessageListener<byte[], byte[]>) record -> {
                 throw new IllegalArgumentException("the record is invalid");
             };
-            default -> throw new IllegalArgumentException(job.workload);
+            default -> throw new IllegalArgumentException(job.workload());
         });
         var factory = new DefaultKafkaConsumerFactory<>(config, new ByteArrayDeserializer(), new ByteArrayDeserializer());
         var container = new ConcurrentMessageListenerContainer<>(factory, properties);
@@ -173,25 +134,25 @@ public final class SpringPeer {
     /** Calls wait until every consumer has joined, so that no rebalance falls into the time. */
     private static Meter runInShareGroup(Job job, int consumers, Meter meter) throws InterruptedException {
         String group = "spring-" + UUID.randomUUID();
-        try (Admin admin = Admin.create(Map.of("bootstrap.servers", job.brokers))) {
+        try (Admin admin = Admin.create(Map.of("bootstrap.servers", job.brokers()))) {
             var changes = Map.of("share.auto.offset.reset", "earliest", "share.heartbeat.interval.ms", "2000").entrySet()
                     .stream().map(it -> new AlterConfigOp(new ConfigEntry(it.getKey(), it.getValue()), OpType.SET));
             admin.incrementalAlterConfigs(Map.of(new ConfigResource(ConfigResource.Type.GROUP, group), changes.toList()))
                     .all().toCompletionStage().toCompletableFuture().join();
         }
         // Without the strict limit a consumer gets a whole producer batch, and its locks expire.
-        var factory = new DefaultShareConsumerFactory<byte[], byte[]>(Map.of("bootstrap.servers", job.brokers,
+        var factory = new DefaultShareConsumerFactory<byte[], byte[]>(Map.of("bootstrap.servers", job.brokers(),
                 "share.acquire.mode", "record_limit", "max.poll.records", 50, "fetch.max.wait.ms", 100,
                 "key.deserializer", ByteArrayDeserializer.class, "value.deserializer", ByteArrayDeserializer.class));
         CountDownLatch joined = new CountDownLatch(1);
-        ContainerProperties properties = new ContainerProperties(job.topic);
+        ContainerProperties properties = new ContainerProperties(job.topic());
         properties.setGroupId(group);
         properties.setSyncShareCommits(false);
         properties.setMicrometerEnabled(false);
         properties.setMessageListener((MessageListener<byte[], byte[]>) record -> {
             try {
                 joined.await();
-                Thread.sleep(job.callMillis);
+                Thread.sleep(job.callMillis());
             } catch (InterruptedException interrupted) {
                 throw new IllegalStateException(interrupted);
             }
@@ -202,7 +163,7 @@ public final class SpringPeer {
         container.start();
         Thread.sleep(7000);
         joined.countDown();
-        measure(meter);
+        meter.await();
         container.stop();
         return meter;
     }
@@ -216,13 +177,7 @@ public final class SpringPeer {
         }
         Thread.sleep(1500);
         containers.forEach(ConcurrentMessageListenerContainer::resume);
-        measure(meter);
-    }
-
-    private static void measure(Meter meter) throws InterruptedException {
-        if (!meter.done.await(20, TimeUnit.MINUTES)) {
-            throw new IllegalStateException("only " + meter.ended + " records ended");
-        }
+        meter.await();
     }
 
     /** One record in a hundred fails once, and one in a thousand is invalid. */
@@ -274,16 +229,16 @@ public final class SpringPeer {
         factory.getContainerProperties().setSyncCommits(false);
         factory.getContainerProperties().setMicrometerEnabled(false);
         factory.getContainerProperties().setPollTimeout(50);
-        int partitions = template.partitionsFor(job.topic).size();
+        int partitions = template.partitionsFor(job.topic()).size();
         try (var context = new AnnotationConfigApplicationContext()) {
             context.registerBean("kafkaListenerContainerFactory", ConcurrentKafkaListenerContainerFactory.class, () -> factory);
-            context.registerBean(KafkaAdmin.class, () -> new KafkaAdmin(Map.of("bootstrap.servers", job.brokers)));
+            context.registerBean(KafkaAdmin.class, () -> new KafkaAdmin(Map.of("bootstrap.servers", job.brokers())));
             context.registerBean(ThreadPoolTaskScheduler.class, ThreadPoolTaskScheduler::new);
             context.registerBean(RetryTopicConfiguration.class, () -> RetryTopicConfigurationBuilder.newInstance()
                     .fixedBackOff(1000).maxAttempts(2).notRetryOn(IllegalArgumentException.class).traversingCauses()
                     .retryTopicSuffix("-" + group).autoCreateTopicsWith(partitions, (short) 1)
                     .autoStartDltHandler(false).create(template));
-            context.registerBean(Flaky.class, () -> new Flaky(job.topic, group, meter));
+            context.registerBean(Flaky.class, () -> new Flaky(job.topic(), group, meter));
             context.register(RetryTopics.class);
             context.refresh();
             List<ConcurrentMessageListenerContainer<?, ?>> containers = new ArrayList<>();
@@ -302,13 +257,13 @@ public final class SpringPeer {
     }
 
     private static DefaultKafkaProducerFactory<byte[], byte[]> producers(Job job) {
-        return new DefaultKafkaProducerFactory<>(Map.of("bootstrap.servers", job.brokers, "linger.ms", 0),
+        return new DefaultKafkaProducerFactory<>(Map.of("bootstrap.servers", job.brokers(), "linger.ms", 0),
                 new ByteArraySerializer(), new ByteArraySerializer());
     }
 
     private static DefaultKafkaProducerFactory<byte[], byte[]> transactionalProducers(Job job) {
         var producers = new DefaultKafkaProducerFactory<>(
-                Map.of("bootstrap.servers", job.brokers, "linger.ms", 5, "batch.size", 256 << 10, "retry.backoff.ms", 5,
+                Map.of("bootstrap.servers", job.brokers(), "linger.ms", 5, "batch.size", 256 << 10, "retry.backoff.ms", 5,
                         "send.buffer.bytes", -1),
                 new ByteArraySerializer(), new ByteArraySerializer());
         producers.setTransactionIdPrefix("spring-" + UUID.randomUUID());
@@ -331,7 +286,7 @@ public final class SpringPeer {
         timer.schedule(() -> {
             ended.run();
             answer.complete(null);
-        }, job.callMillis, TimeUnit.MILLISECONDS);
+        }, job.callMillis(), TimeUnit.MILLISECONDS);
         return answer;
     }
 
@@ -346,10 +301,5 @@ public final class SpringPeer {
         handler.setSeekAfterError(false);
         handler.setLogLevel(KafkaException.Level.TRACE);
         return handler;
-    }
-
-    private static long peakBytes() throws java.io.IOException {
-        return Files.readAllLines(Path.of("/proc/self/status")).stream().filter(line -> line.startsWith("VmHWM"))
-                .mapToLong(line -> 1024 * Long.parseLong(line.replaceAll("\\D", ""))).findFirst().orElse(0);
     }
 }

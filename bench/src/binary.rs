@@ -4,25 +4,16 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader, BufWriter, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use resurge_core::record::{Delivery, Fetched, Headers, Payload, Source};
 
-use crate::run::{Job, Mark, Run, new_group};
+use crate::run::{Job, Mark, Process, Run, new_group};
 
 const RUN_TIME_MAX: Duration = Duration::from_secs(1200);
-
-struct Process(Child);
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        self.0.kill().ok();
-        self.0.wait().ok();
-    }
-}
 
 fn child_script() -> PathBuf {
     testbed::root().join("bench/child.py")

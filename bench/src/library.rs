@@ -12,17 +12,26 @@ use crate::run::{Job, Mark, Run, new_group};
 use crate::workloads::{FLAKY_WAIT, Workload};
 
 #[derive(Default)]
-struct Meter {
+pub struct Meter {
     records: u64,
     ended: AtomicU64,
     marks: [OnceLock<Mark>; 2],
-    done: Notify,
+    pub done: Notify,
     /// A sample, since a timer overshoots and the bound assumes that it doesn't.
     call_times: Mutex<Vec<Duration>>,
 }
 
 impl Meter {
-    fn count(&self) -> Result<()> {
+    pub fn leaked(job: &Job) -> &'static Self {
+        Box::leak(Box::new(Self { records: job.records, ..Self::default() }))
+    }
+
+    /// From the first record to the last.
+    pub fn run(&self) -> Run {
+        Run::between(*self.marks[0].wait(), *self.marks[1].wait(), self.records)
+    }
+
+    pub fn count(&self) -> Result<()> {
         let count = self.ended.fetch_add(1, Ordering::Relaxed) + 1;
         if count == 1 {
             self.marks[0].get_or_init(Mark::own);
@@ -48,7 +57,7 @@ pub fn wait_one_second(settings: &mut Settings) {
 }
 
 pub fn run(job: &Job) -> Result<Run> {
-    let meter: &Meter = Box::leak(Box::new(Meter { records: job.records, ..Meter::default() }));
+    let meter = Meter::leaked(job);
     let (call_time, emits) = (job.call_time(), matches!(job.workload, Workload::ExactlyOnce | Workload::AtLeastOnce));
     let handler = match job.workload {
         Workload::Storm => {
@@ -102,7 +111,7 @@ pub fn run(job: &Job) -> Result<Run> {
     let times = meter.call_times.lock().expect("no call panics");
     let mean = times.iter().sum::<Duration>().checked_div(times.len() as u32);
     let setting = mean.map(|mean| format!("calls took {mean:.1?}")).unwrap_or_default();
-    let run = Run::between(*meter.marks[0].wait(), *meter.marks[1].wait(), job.records);
+    let run = meter.run();
     let last_wait = if job.workload == Workload::Flaky { FLAKY_WAIT.as_secs_f64() } else { 0.0 };
     Ok(Run { setting, seconds: run.seconds - last_wait, ..run })
 }

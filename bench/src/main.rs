@@ -8,11 +8,12 @@ mod data;
 mod dlt;
 mod library;
 mod parked;
+mod peers;
 mod report;
 mod run;
 mod server;
 mod share;
-mod spring;
+mod soak;
 mod steady;
 mod workloads;
 
@@ -25,6 +26,7 @@ use run::Job;
 use workloads::Workload;
 
 const PORT: u16 = 19192;
+const SOAK_PORT: u16 = 19292;
 
 /// Run the benchmarks beside their peers
 #[derive(Parser)]
@@ -47,9 +49,17 @@ struct Arguments {
     part: Option<Part>,
 }
 
-/// The parts that run in processes of their own, so that each has its own CPU time and peak memory.
+/// The hidden parts run in processes of their own, so that each has its own CPU time and peak memory.
 #[derive(Subcommand)]
 enum Part {
+    /// Check that memory, descriptors and threads stay flat through failures, outages and rebalances
+    Soak {
+        /// For how long
+        #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u64).range(1..=1440))]
+        minutes: u64,
+    },
+    #[command(hide = true)]
+    Member(Job),
     #[command(hide = true)]
     Library(Job),
     #[command(hide = true)]
@@ -66,6 +76,12 @@ enum Part {
 
 struct Broker(Cluster);
 
+impl Broker {
+    fn start(name: &str, port: u16) -> Result<Self> {
+        Cluster::start(&testbed::work_dir().join(name), &Options { optimized: true, ..Options::single(port) }).map(Self)
+    }
+}
+
 impl Drop for Broker {
     fn drop(&mut self) {
         self.0.stop();
@@ -79,14 +95,17 @@ fn main() -> Result<()> {
         Some(Part::Library(job)) => return library::run(&job)?.print(),
         Some(Part::Bare(job)) if job.workload == Workload::Share => return share::run(&job),
         Some(Part::Bare(job)) => return bare::run(&job)?.print(),
-        Some(Part::Steady(job)) => return steady::run(&job)?.print(),
+        Some(Part::Steady(job)) => return steady::consume(&job)?.print(),
         Some(Part::Park(job)) => return parked::park(&job),
         Some(Part::Restore(job)) => return parked::restore(&job)?.print(),
         Some(Part::Server) => return server::serve(),
+        Some(Part::Member(job)) => return soak::member(&job),
+        Some(Part::Soak { minutes }) => {
+            return soak::run(Broker::start("soak", SOAK_PORT)?.0.brokers(), &shape, minutes);
+        }
         None => {}
     }
-    let options = Options { optimized: true, ..Options::single(PORT) };
-    let broker = Broker(Cluster::start(&testbed::work_dir().join("bench"), &options)?);
+    let broker = Broker::start("bench", PORT)?;
     let all = <Workload as clap::ValueEnum>::value_variants();
     for workload in if workloads.is_empty() { all } else { &workloads } {
         for mut case in workload.cases(&shape) {

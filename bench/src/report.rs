@@ -13,15 +13,18 @@ pub enum Measure {
     Latency,
     /// The lower the peak, the higher the ratio.
     Memory,
+    /// The less CPU time with no records, the higher the ratio.
+    Idle,
 }
 
 impl Measure {
     fn name(self) -> &'static str {
-        ["throughput", "records-per-cpu-second", "p99", "peak-memory"][self as usize]
+        ["throughput", "records-per-cpu-second", "p99", "peak-memory", "idle-cpu"][self as usize]
     }
 
     fn of(self, run: &Run) -> f64 {
-        run.records as f64 / [run.seconds, run.cpu_seconds, run.p99_seconds, run.peak_bytes as f64][self as usize]
+        let costs = [run.seconds, run.cpu_seconds, run.p99_seconds, run.peak_bytes as f64, run.idle_cores];
+        run.records as f64 / costs[self as usize]
     }
 
     /// The run of the setting that does best by this measure.
@@ -94,6 +97,10 @@ impl Report {
             let p99 = spread(rounds.iter().flatten().map(|run| run.p99_seconds))[1];
             if p99 > 0.0 {
                 table += &format!("  p99 {:.1} ms", 1000.0 * p99);
+            }
+            let idle = spread(rounds.iter().flatten().map(|run| run.idle_cores))[1];
+            if idle > 0.0 {
+                table += &format!("  idle {:.1}% of a core", 100.0 * idle);
             }
             table += "\n";
         }

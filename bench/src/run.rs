@@ -1,6 +1,6 @@
 //! One run of one contestant: what it is told, and what it reports.
 
-use std::process::Command;
+use std::process::{Child, Command};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
@@ -63,9 +63,25 @@ impl Job {
         })
     }
 
-    /// Runs a part of this program in a new process.
+    /// A part of this program, for a new process.
+    pub fn part(&self, part: &str) -> Result<Command> {
+        let mut command = Command::new(std::env::current_exe()?);
+        command.arg(part).args(self.arguments());
+        Ok(command)
+    }
+
     pub fn run_part(&self, part: &str) -> Result<Vec<Run>> {
-        Run::of(Command::new(std::env::current_exe()?).arg(part).args(self.arguments()))
+        Run::of(&mut self.part(part)?)
+    }
+}
+
+/// It is killed when dropped.
+pub struct Process(pub Child);
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.0.kill().ok();
+        self.0.wait().ok();
     }
 }
 
@@ -80,6 +96,9 @@ pub struct Run {
     /// Of latency, or of lateness.
     #[serde(default)]
     pub p99_seconds: f64,
+    /// The CPU time that it takes in a second with no records.
+    #[serde(default)]
+    pub idle_cores: f64,
 }
 
 /// Sorts `times`.

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use crate::data::{Shape, Topics};
 use crate::report::{Measure, Report, Target};
 use crate::run::{Job, Run};
-use crate::{binary, dlt, parked, spring};
+use crate::{binary, dlt, parked, peers, steady};
 
 /// How long a call takes in `io`, and in the second cases of `exactly-once` and `share`.
 const CALL_MILLIS: u64 = 10;
@@ -25,6 +25,12 @@ const BATCH: usize = 100;
 /// What `parked` is held to: the p99 of lateness, and the default `memory`.
 const LATENESS_MAX: Duration = Duration::from_millis(50);
 const BUDGET: u64 = 128 << 20;
+
+/// What `footprint` is held to, as a share of a core.
+const IDLE_MAX: f64 = 0.01;
+
+/// Parallel Consumer is timed on only this many, which take it several seconds.
+const PARALLEL_RECORDS: u64 = 500_000;
 
 /// Spring waits for each dead letter, so it gets only this many.
 const SPRING_STORM_RECORDS: u64 = 30_000;
@@ -57,6 +63,8 @@ pub enum Workload {
     Command,
     /// The binary's summary, export and redrive of a million dead letters
     Dlt,
+    /// Memory and latency at 1,000 records a second, and CPU time when idle
+    Footprint,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -74,12 +82,24 @@ pub enum Contestant {
     /// resurge, with no transactions.
     AtLeastOnce,
     Kcat,
+    ParallelConsumer,
 }
 
 impl Contestant {
     pub fn name(self) -> &'static str {
-        ["resurge", "spring", "bare", "bound", "wrk", "child-alone", "clean", "single", "at-least-once", "kcat"]
-            [self as usize]
+        [
+            "resurge",
+            "spring",
+            "bare",
+            "bound",
+            "wrk",
+            "child-alone",
+            "clean",
+            "single",
+            "at-least-once",
+            "kcat",
+            "parallel",
+        ][self as usize]
     }
 }
 
@@ -92,6 +112,7 @@ enum Variant {
     Summary,
     Export,
     Redrive,
+    Trickle,
 }
 
 pub struct Case {
@@ -122,7 +143,12 @@ impl Workload {
                         size,
                         256,
                         8_000_000,
-                        &[(Throughput, Spring, lead), (Efficiency, Spring, lead), (Throughput, Bare, 0.7)],
+                        &[
+                            (Throughput, Spring, lead),
+                            (Efficiency, Spring, lead),
+                            (Throughput, Bare, 0.7),
+                            (Throughput, ParallelConsumer, lead),
+                        ],
                     )
                 };
                 shape.size.map_or(vec![100, 1024, 102_400], |size| vec![size]).into_iter().map(clean).collect()
@@ -130,8 +156,13 @@ impl Workload {
             Self::Io => {
                 // The hottest of Zipf's keys has 6% of the records, and takes 10 ms for each.
                 let share = if shape.zipf { 200 } else { 1 };
-                let held = [(Throughput, Bound, 0.9), (Efficiency, Spring, 2.0), (Throughput, Spring, 1.0)];
-                let free = [(Throughput, Spring, 2.0), (Efficiency, Spring, 2.0)];
+                let held = [
+                    (Throughput, Bound, 0.9),
+                    (Efficiency, Spring, 2.0),
+                    (Throughput, Spring, 1.0),
+                    (Efficiency, ParallelConsumer, 2.0),
+                ];
+                let free = [(Throughput, Spring, 2.0), (Efficiency, Spring, 2.0), (Throughput, ParallelConsumer, 2.0)];
                 vec![
                     case(size, 4096, 2_000_000 / share, &held),
                     case(size, 65_536, 4_000_000 / share, if shape.zipf { &held } else { &free }),
@@ -158,6 +189,10 @@ impl Workload {
                 case(size, 256, 4_000_000, &[(Throughput, Bare, 0.7)]),
                 Case { variant: Variant::SlowCalls, ..case(size, 4096, 1_000_000, &[(Throughput, Spring, 2.0)]) },
             ],
+            Self::Footprint => {
+                let targets = [(Memory, Spring, 5.0), (Latency, Spring, 1.0), (Idle, Bound, 1.0)];
+                vec![Case { variant: Variant::Trickle, ..case(100, 64, 20_000, &targets) }]
+            }
             Self::AtLeastOnce => Vec::new(),
             Self::Http => vec![
                 case(size, 64, 500_000, &[(Throughput, Wrk, 0.7)]),
@@ -185,16 +220,24 @@ impl Case {
             concurrency,
             call_millis: if workload == Workload::Io || self.variant == Variant::SlowCalls { CALL_MILLIS } else { 0 },
         };
-        let variant =
-            ["", ", 20,000 a second", ", batches of 100", ", calls of 10 ms", ", summary", ", export", ", redrive"]
-                [self.variant as usize];
+        let variant = [
+            "",
+            ", 20,000 a second",
+            ", batches of 100",
+            ", calls of 10 ms",
+            ", summary",
+            ", export",
+            ", redrive",
+            ", 1,000 a second",
+        ][self.variant as usize];
         let mut report = Report::new(&job, shape, (self.size, variant), self.targets.clone());
         let keys = match workload {
             Workload::Parked => None,
             Workload::Flaky => Some(FLAKY_KEYS),
             _ => Some(KEYS),
         };
-        let topics = Topics::fill(&job, shape, self.size, keys)?;
+        let backlog = if self.per_second().is_some() { 0 } else { records };
+        let topics = Topics::fill(&Job { records: backlog, ..job.clone() }, shape, self.size, keys)?;
         if workload == Workload::Parked {
             return (0..rounds).try_for_each(|_| park(&job, &topics, &mut report)).map(|()| report);
         }
@@ -224,15 +267,33 @@ impl Case {
         Ok(report)
     }
 
+    /// The rate at which records arrive, unless they are a backlog.
+    fn per_second(&self) -> Option<u64> {
+        match self.variant {
+            Variant::SteadyRate => Some(20_000),
+            Variant::Trickle => Some(1000),
+            _ => None,
+        }
+    }
+
     /// One run, or one for each of the contestant's settings.
     fn run(&self, contestant: Contestant, job: &Job, shape: &Shape, topics: &Topics) -> Result<Vec<Run>> {
         let one = |run: Result<Run>| run.map(|run| vec![run]);
+        let steadily = |command| one(steady::measure(job, self.per_second().unwrap_or(1), command));
         match (contestant, self.workload) {
+            (Contestant::Spring, Workload::Footprint) => steadily(peers::small_spring(job)?),
+            (Contestant::Bound, Workload::Footprint) => {
+                let seconds = job.records as f64 / self.per_second().unwrap_or(1) as f64;
+                Ok(vec![Run { records: job.records, seconds, idle_cores: IDLE_MAX, ..Run::default() }])
+            }
+            (Contestant::ParallelConsumer, _) => {
+                peers::parallel_consumer(&Job { records: job.records.min(PARALLEL_RECORDS), ..job.clone() })
+            }
             (Contestant::Clean, _) => {
                 self.run(Contestant::Resurge, &Job { workload: Workload::Clean, ..job.clone() }, shape, topics)
             }
             (Contestant::AtLeastOnce, _) => Job { workload: Workload::AtLeastOnce, ..job.clone() }.run_part("library"),
-            (Contestant::Resurge, _) if self.variant == Variant::SteadyRate => job.run_part("steady"),
+            (Contestant::Resurge, _) if self.per_second().is_some() => steadily(job.part("steady")?),
             (Contestant::Resurge, _) if self.variant == Variant::Batches => one(binary::over_http(job, BATCH)),
             (Contestant::Resurge, Workload::Http) | (Contestant::Single, _) => one(binary::over_http(job, 1)),
             (Contestant::Resurge, _) if self.variant == Variant::Summary => one(dlt::command(job, "summary")),
@@ -241,21 +302,21 @@ impl Case {
             (Contestant::Kcat, _) => one(dlt::kcat(job)),
             (Contestant::Resurge, Workload::Command) => one(binary::to_child(job)),
             (Contestant::Resurge, _) => job.run_part("library"),
-            (Contestant::Spring, Workload::Storm) => spring::run(
+            (Contestant::Spring, Workload::Storm) => peers::spring(
                 &Job { records: job.records.min(SPRING_STORM_RECORDS), ..job.clone() },
                 &[12, 4],
                 shape.partitions,
             ),
             // More consumers than partitions are the point here, up to the 200 that a group may have.
-            (Contestant::Spring, Workload::Share) => spring::run(
+            (Contestant::Spring, Workload::Share) => peers::spring(
                 &Job { records: job.records.min(SPRING_SHARE_RECORDS), ..job.clone() },
                 &[192, 96],
                 i32::MAX,
             ),
-            (Contestant::Spring, Workload::Flaky) => spring::run(job, &[4, 2, 12], shape.partitions),
-            (Contestant::Spring, Workload::ExactlyOnce) => spring::run(job, &[4, 2, 12], shape.partitions),
-            (Contestant::Spring, Workload::Io) => spring::run(job, &[12, 4, 2], shape.partitions),
-            (Contestant::Spring, _) => spring::run(job, &[2, 1, 4], shape.partitions),
+            (Contestant::Spring, Workload::Flaky) => peers::spring(job, &[4, 2, 12], shape.partitions),
+            (Contestant::Spring, Workload::ExactlyOnce) => peers::spring(job, &[4, 2, 12], shape.partitions),
+            (Contestant::Spring, Workload::Io) => peers::spring(job, &[12, 4, 2], shape.partitions),
+            (Contestant::Spring, _) => peers::spring(job, &[2, 1, 4], shape.partitions),
             (Contestant::Bare, _) => job.run_part("bare"),
             (Contestant::Wrk, _) => one(binary::wrk(job, self.size)),
             (Contestant::ChildAlone, _) => one(binary::child_alone(job, self.size)),
