@@ -27,6 +27,13 @@ fn with_server(client: impl FnOnce(&str) -> Result<Run>) -> Result<Run> {
     client(&format!("http://{address}/"))
 }
 
+/// The JSON that answers an HTTP/1.0 request.
+pub fn ask(address: &str, request: &str) -> Option<serde_json::Value> {
+    let (mut stream, mut response) = (TcpStream::connect(address).ok()?, String::new());
+    stream.write_all(request.as_bytes()).and_then(|()| stream.read_to_string(&mut response)).ok()?;
+    serde_json::from_str(response.split_once("\r\n\r\n")?.1).ok()
+}
+
 pub fn over_http(job: &Job, batch: usize) -> Result<Run> {
     with_server(|url| consume(job, batch, &["--url", url]))
 }
@@ -47,11 +54,7 @@ fn consume(job: &Job, batch: usize, handler: &[&str]) -> Result<Run> {
     let mut resurge = Process(
         command.args(["--listen", &admin, "--concurrency", &job.concurrency.to_string()]).args(handler).spawn()?,
     );
-    let handled = || {
-        let (mut stream, mut response) = (TcpStream::connect(&admin).ok()?, String::new());
-        stream.write_all(b"GET /status HTTP/1.0\r\n\r\n").and_then(|()| stream.read_to_string(&mut response)).ok()?;
-        serde_json::from_str::<serde_json::Value>(response.split_once("\r\n\r\n")?.1).ok()?["handled"].as_u64()
-    };
+    let handled = || ask(&admin, "GET /status HTTP/1.0\r\n\r\n")?["handled"].as_u64();
     let (mut first, mut count) = (None, 0);
     let has_ended = testbed::process::wait_until(RUN_TIME_MAX, || {
         count = handled().unwrap_or(0);

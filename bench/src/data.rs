@@ -82,7 +82,10 @@ impl Topics {
             }
         }
         producer.flush(TIMEOUT)?;
-        ensure!(topics.count(&job.topic)? == job.records, "the topic wasn't filled");
+        // A new topic's partitions may have no leader yet.
+        let is_full =
+            || [&job.topic, &job.dead_letter_topic()].map(|it| topics.count(it).ok()) == [Some(job.records), Some(0)];
+        ensure!(testbed::process::wait_until(TIMEOUT, is_full), "the topic wasn't filled");
         topics.hottest = counts.into_values().max().unwrap_or(0);
         Ok(topics)
     }

@@ -48,8 +48,8 @@ fn time(job: &Job, command: &mut Command) -> Result<(Run, BufReader<File>)> {
     Ok((run, printed))
 }
 
-/// `dlt summary`, `export` or `redrive`.
-pub fn command(job: &Job, name: &str) -> Result<Run> {
+/// A command of the binary, about the group that `fill` has run.
+pub fn resurge(job: &Job, command: &[&str]) -> Result<Command> {
     let config = testbed::work_dir().join("bench.toml");
     fs::write(
         &config,
@@ -60,21 +60,15 @@ pub fn command(job: &Job, name: &str) -> Result<Run> {
         ),
     )?;
     let mut resurge = Command::new(std::env::current_exe()?.with_file_name("resurge"));
-    resurge.args([
-        "dlt",
-        name,
-        "--json",
-        "--log-level",
-        "warn",
-        "--brokers",
-        &job.brokers,
-        "--group",
-        &job.topic,
-        "--topic",
-        &job.topic,
-    ]);
-    let (run, printed) =
-        time(job, resurge.arg("--config").arg(config).args((name == "redrive").then_some("--execute")))?;
+    resurge.args(command).args(["--log-level", "warn", "--brokers", &job.brokers]).arg("--config").arg(config);
+    resurge.args(["--group", &job.topic, "--topic", &job.topic]);
+    Ok(resurge)
+}
+
+/// `dlt summary`, `export` or `redrive`.
+pub fn command(job: &Job, name: &str) -> Result<Run> {
+    let mut command = resurge(job, &["dlt", name, "--json"])?;
+    let (run, printed) = time(job, command.args((name == "redrive").then_some("--execute")))?;
     let count = match name {
         "export" => Some(printed.split(b'\n').count() as u64),
         _ => serde_json::from_reader::<_, serde_json::Value>(printed)?

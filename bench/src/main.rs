@@ -4,6 +4,7 @@
 mod allocator;
 mod bare;
 mod binary;
+mod console;
 mod data;
 mod dlt;
 mod library;

@@ -134,7 +134,7 @@ impl Run {
 pub struct Mark {
     at: Instant,
     cpu_seconds: f64,
-    peak_bytes: u64,
+    pub peak_bytes: u64,
 }
 
 impl Mark {

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use crate::data::{Shape, Topics};
 use crate::report::{Measure, Report, Target};
 use crate::run::{Job, Run};
-use crate::{binary, dlt, parked, peers, steady};
+use crate::{binary, console, dlt, parked, peers, steady};
 
 /// How long a call takes in `io`, and in the second cases of `exactly-once` and `share`.
 const CALL_MILLIS: u64 = 10;
@@ -61,7 +61,7 @@ pub enum Workload {
     Http,
     /// The binary, to a Python child
     Command,
-    /// The binary's summary, export and redrive of a million dead letters
+    /// The binary's summary, export, redrive and console, on a million dead letters
     Dlt,
     /// Memory and latency at 1,000 records a second, and CPU time when idle
     Footprint,
@@ -113,6 +113,7 @@ enum Variant {
     Export,
     Redrive,
     Trickle,
+    Console,
 }
 
 pub struct Case {
@@ -199,12 +200,17 @@ impl Workload {
                 Case { variant: Variant::Batches, ..case(size, 64, 2_000_000, &[(Throughput, Single, 5.0)]) },
             ],
             Self::Command => vec![case(size, 1024, 500_000, &[(Throughput, ChildAlone, 0.8)])],
-            Self::Dlt => [(Variant::Summary, Kcat, 1.0), (Variant::Export, Kcat, 1.0), (Variant::Redrive, Bare, 0.5)]
-                .map(|(variant, against, ratio)| Case {
-                    variant,
-                    ..case(size, 64, 1_000_000, &[(Throughput, against, ratio)])
-                })
-                .into(),
+            Self::Dlt => [
+                (Variant::Summary, Kcat, 1.0),
+                (Variant::Export, Kcat, 1.0),
+                (Variant::Redrive, Bare, 0.5),
+                (Variant::Console, Kcat, 1.0),
+            ]
+            .map(|(variant, against, ratio)| Case {
+                variant,
+                ..case(size, 64, 1_000_000, &[(Throughput, against, ratio)])
+            })
+            .into(),
         }
     }
 }
@@ -229,6 +235,7 @@ impl Case {
             ", export",
             ", redrive",
             ", 1,000 a second",
+            ", console",
         ][self.variant as usize];
         let mut report = Report::new(&job, shape, (self.size, variant), self.targets.clone());
         let keys = match workload {
@@ -299,6 +306,7 @@ impl Case {
             (Contestant::Resurge, _) if self.variant == Variant::Summary => one(dlt::command(job, "summary")),
             (Contestant::Resurge, _) if self.variant == Variant::Export => one(dlt::command(job, "export")),
             (Contestant::Resurge, _) if self.variant == Variant::Redrive => one(dlt::command(job, "redrive")),
+            (Contestant::Resurge, _) if self.variant == Variant::Console => one(console::run(job)),
             (Contestant::Kcat, _) => one(dlt::kcat(job)),
             (Contestant::Resurge, Workload::Command) => one(binary::to_child(job)),
             (Contestant::Resurge, _) => job.run_part("library"),

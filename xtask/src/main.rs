@@ -1,5 +1,7 @@
 //! Development tasks: `cargo xtask --help`.
 
+mod package;
+
 use std::process::{Command, ExitCode};
 
 use anyhow::{Result, ensure};
@@ -58,6 +60,12 @@ enum Task {
         #[arg(long)]
         seed: Option<u64>,
     },
+    /// Install the binary from its packages, outside the checkout, and run it
+    Package {
+        /// Also install it from this repository's git URL, and compile the README's example against that
+        #[arg(long)]
+        git: bool,
+    },
     /// Run the benchmarks beside their peers
     #[command(disable_help_flag = true)]
     Bench {
@@ -101,6 +109,7 @@ fn main() -> ExitCode {
         Task::Chaos { seconds, exactly_once: true, seed, .. } => chaos("chaos::transactions", seconds, seed),
         Task::Chaos { seconds, share: true, seed, .. } => chaos("chaos::a_share_group", seconds, seed),
         Task::Chaos { seconds, seed, .. } => chaos("chaos::every_promise", seconds, seed),
+        Task::Package { git } => package::check(git),
         Task::Bench { arguments } => bench(&arguments),
     };
     result.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use clap::Args;
+use clap::{Args, FromArgMatches};
 use resurge::operate::{Audit, Group};
 use resurge::settings::Rate;
 use resurge::settings::units::{parse_duration, parse_size, parse_time};
@@ -186,7 +186,15 @@ impl Overrides {
     /// The file's settings with these on top. The default file may be missing if the brokers are given here.
     pub fn load(self, file: &FileOption) -> Result<Config, ConfigError> {
         let needs_file = file.config.is_some() || self.brokers.is_none() || file.path().exists();
-        let mut config = if needs_file { Config::from_file(file.path())? } else { Config::default() };
+        Ok(self.on_top_of(if needs_file { Config::from_file(file.path())? } else { Config::default() }))
+    }
+
+    /// Those that the `RESURGE_*` variables give, for a command that has none of the flags.
+    pub fn of_variables() -> Result<Self, clap::Error> {
+        Self::from_arg_matches(&Self::augment_args(clap::Command::new("resurge")).try_get_matches_from(["resurge"])?)
+    }
+
+    pub fn on_top_of(self, mut config: Config) -> Config {
         let listed = |list: Vec<String>| Some(list).filter(|list| !list.is_empty());
         let (c, topics) = (&mut config, listed(self.topics()));
         set(c, "brokers", "brokers", self.brokers, |settings, brokers| settings.brokers = brokers);
@@ -213,7 +221,7 @@ impl Overrides {
         set(c, "timeout", "handler.timeout", self.timeout, |settings, limit| settings.handler.timeout = Some(limit));
         set(c, "attempts", "retry.attempts", self.attempts, |settings, calls| settings.retry.attempts = Some(calls));
         set(c, "listen", "admin.listen", self.listen, |settings, address| settings.admin.listen = Some(address));
-        Ok(config)
+        config
     }
 }
 

@@ -126,6 +126,35 @@ fn a_users_own_policy_is_rehearsed_to_its_end_and_no_secret_shows() {
 }
 
 #[test]
+fn a_rehearsal_takes_the_variables_and_needs_no_secret_and_tells_no_story() {
+    let dir = TempDir::new().unwrap();
+    let config = "brokers = '${UNSET}'\nadmin.listen = '${UNSET}'\n[kafka]\n'sasl.password' = '${file:missing}'";
+    fs::write(dir.path().join("own.toml"), config).unwrap();
+    let variables = [
+        ("RESURGE_ATTEMPTS", "1"),
+        ("RESURGE_MEMORY", "64MiB"),
+        ("RESURGE_TIMEOUT", "2s"),
+        ("RESURGE_ORDERING", "none"),
+    ];
+    let mut command = resurge(dir.path());
+    command.envs(variables).args(["simulate", "blip", "--json", "--config", "own.toml"]);
+    let rehearsed: Value = serde_json::from_str(&testbed::process::output(&mut command).unwrap()).unwrap();
+    assert_eq!(count(&rehearsed["runs"][0], "state", "dead-lettered"), 1);
+    assert_eq!((&rehearsed["steps"], &rehearsed["takeaway"]), (&json!([]), &json!("")));
+
+    let (code, _, stderr) = simulate(&[("own.toml", "[retyr]\nattempts = 1")], "blip --config own.toml");
+    assert!(code == 2 && stderr.contains("unknown key `retyr`"), "{stderr}");
+}
+
+#[test]
+fn records_that_never_end_are_followed_only_so_far() {
+    for (records, most) in [("answers = ['stop']", 300), ("count = 100\nanswers = ['later']\nafter = '2s'", 22_000)] {
+        let run = &film(&[("own.toml", &format!("{MINIMAL}{records}"))], "own.toml")["runs"][0];
+        assert!(run["events"].as_array().unwrap().len() < most && run["fates"][0]["ended_ms"].is_null(), "{records}");
+    }
+}
+
+#[test]
 fn every_fault_can_meet_every_kind_of_consumer() {
     let consumers = [
         "model = 'share'",
@@ -173,7 +202,8 @@ fn a_scenario_past_its_limits_or_mistyped_is_refused_at_its_line() {
         (
             format!(
                 "{MINIMAL}takes = '1ms'\nanswers = ['retry']\n[[consumer]]\nconfig = 'retry = {{ attempts = 999999, initial = \"0s\" }}'"
-            ),
+            )
+            .replace("5s", "5m"),
             "over 100000 events",
         ),
         (format!("{MINIMAL}# {}", "x".repeat(1 << 20)), "larger than 1 MiB"),

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::engine::Status;
 use crate::record::{Headers, Payload, is_topic_name};
+use crate::secrets::Secrets;
 use crate::time::{Time, Utc};
 
 /// The partition of the orders.
@@ -52,6 +53,14 @@ pub struct Audit {
     pub at: u64,
     /// As they gave it.
     pub reason: Option<String>,
+}
+
+impl Audit {
+    /// The same, fit to be stored and logged.
+    pub fn without(mut self, secrets: &Secrets) -> Self {
+        self.reason.iter_mut().for_each(|reason| secrets.clean(reason, reason.len()));
+        self
+    }
 }
 
 impl fmt::Display for Audit {

@@ -63,7 +63,14 @@ function filterForm({ letters }, filter) {
     apply();
   };
   const search = element("div", { class: "search" }, by, text, element("button", { id: "find" }, "Find"));
-  return element("form", { class: "filters", role: "search", onsubmit }, search, ...menus);
+  // An address can say more than the form has room for.
+  const others = Object.keys(filter).filter((name) => name !== meaning && menus.every((menu) => menu.name !== name));
+  const remover = (/** @type {string} */ name) => {
+    const href = lettersLink(Object.fromEntries(Object.entries(filter).filter(([other]) => other !== name)));
+    return element("a", { class: "button", href, title: "Remove this filter" }, `${name}: ${filter[name]} ×`);
+  };
+  const form = element("form", { class: "filters", role: "search", onsubmit }, search, ...menus);
+  return element("div", { class: "stack" }, form, others.length > 0 && element("div", { class: "row" }, ...others.map(remover)));
 }
 
 /** @param {Row[]} rows */

@@ -45,21 +45,23 @@ async function ask(path, options) {
  */
 function present(film, edits) {
   const apply = (/** @type {import("./tools.js").Edits} */ next) => load(scenarios.value, next, true);
-  const injector = exported ? undefined : faults(film, edits, apply);
+  const editor = policies(film, edits, exported ? undefined : apply);
+  const injector = exported ? undefined : faults(film, editor.edits, apply);
+  const opener = isEmbedded && element("a", { target: "_blank" }, "Open in resurge's playground");
   const shown = new Player(film, () => {
     const isAtStep = film.steps[shown.step() - 1]?.at_ms === shown.time;
     remember({ step: isAtStep && shown.step(), at: !isAtStep && shown.time > 0 && Math.round(shown.time) });
     if (injector) injector.at.value = (shown.time / 1000).toFixed(1);
+    const whole = new URL(address);
+    whole.searchParams.delete("embed");
+    if (opener) opener.href = whole.href;
   });
   player?.pause();
   player = shown;
   document.title = `${film.title} · resurge playground`;
-  const whole = new URL(address);
-  whole.searchParams.delete("embed");
-  const opener = isEmbedded && element("a", { href: whole.href, target: "_blank" }, "Open in resurge's playground");
   const heading = element("header", { class: "heading" }, element("div", { class: "row" }, element("h1", { class: "spacer" }, film.title), opener), element("p", { class: "faint" }, film.summary));
   const takeaway = film.takeaway && element("aside", { class: "card takeaway" }, element("h3", {}, "Takeaway"), element("p", {}, film.takeaway));
-  const tools = isEmbedded ? [] : [policies(film, edits, exported ? undefined : apply), injector?.node];
+  const tools = isEmbedded ? [] : [editor.node, injector?.node];
   content.replaceChildren(...[heading, shown.node, takeaway, ...tools].filter((node) => node instanceof Node));
   const step = film.steps[Number(address.searchParams.get("step")) - 1];
   shown.rest(step?.at_ms ?? (Number(address.searchParams.get("at")) || 0));
@@ -79,8 +81,7 @@ async function load(scenario, edits, plays) {
     const isEdited = edits.configs.length + edits.faults.length > 0;
     remember({ scenario, edits: isEdited && JSON.stringify(edits), ...(plays ? { step: false, at: false } : {}) });
     problem.hidden = true;
-    // The narration is of the scenario as it was written.
-    present(isEdited ? { ...film, steps: [], takeaway: "" } : film, edits);
+    present(film, edits);
     if (plays) {
       if (document.activeElement !== scenarios) player?.toggle.focus({ preventScroll: true });
       scrollTo(0, 0);
@@ -107,7 +108,11 @@ async function start() {
 /** @type {HTMLSelectElement} */
 const scenarios = element("select", { "aria-label": "Scenario", hidden: Boolean(exported), onchange: () => load(scenarios.value, { configs: [], faults: [] }, true) });
 const brand = element("span", { class: "brand" }, "resurge ", element("span", {}, "playground"));
-const sharer = element("button", { type: "button", onclick: () => share(address, player?.film.title ?? "resurge") }, "Share");
+const shareMoment = () => {
+  player?.rest(player.time);
+  share(address, player?.film.title ?? "resurge");
+};
+const sharer = element("button", { type: "button", onclick: shareMoment }, "Share");
 const bar = element("header", { class: "top", hidden: isEmbedded }, brand, scenarios, element("span", { class: "spacer" }), sharer, themeButton());
 document.body.classList.toggle("embedded", isEmbedded);
 document.body.append(bar, content, problem);

@@ -130,7 +130,7 @@ export class Player {
   /** @param {KeyboardEvent} event */
   press(event) {
     const target = /** @type {Element} */ (event.target);
-    const isTheControls = target.closest(event.key === " " ? "button, summary, input, select, textarea" : "input, select, textarea, dialog");
+    const isTheControls = target.closest(event.key === " " ? "button:not(.pin), summary, input:not([type=range]), select, textarea" : "input, select, textarea, dialog");
     /** @type {Record<string, () => void>} */
     const actions = {
       " ": () => this.playOrPause(),

@@ -22,6 +22,9 @@ const FAULTS = [
   ["redrive", "Dead letters are redriven", false],
 ];
 
+/** The longest that a scenario lasts. */
+const SECONDS_MAX = 6 * 3600;
+
 const STARTER = '[retry]\nattempts = 10\ninitial = "1s"\nmultiplier = 2.0\njitter = 0.5';
 
 /**
@@ -29,45 +32,49 @@ const STARTER = '[retry]\nattempts = 10\ninitial = "1s"\nmultiplier = 2.0\njitte
  * @param {import("./film.js").Film} film
  * @param {Edits} edits
  * @param {(edits: Edits) => void} [apply]
+ * @returns {{ node: HTMLElement, edits: () => Edits }} the cards, and the edits with what has been typed into them
  */
 export function policies({ runs }, edits, apply) {
+  const configs = runs.map((_, place) => edits.configs[place] ?? null);
+  const typed = () => ({ ...edits, configs: configs.some((it) => it !== null) ? configs : [] });
   const cards = runs.map(({ title, model, config }, place) => {
     const heading = element("h2", {}, model ? `What “${title}” does` : `The policy of “${title}”`);
     if (model || !apply) {
       const words = model ? element("p", { class: "faint" }, config) : element("pre", {}, config || "# The defaults");
-      const onclick = () => apply?.({ ...edits, configs: runs.map((_, it) => (it === place ? STARTER : (edits.configs[it] ?? null))) });
+      const onclick = () => apply?.({ ...edits, configs: configs.with(place, STARTER) });
       return element("section", { class: "card policy" }, heading, words, apply && element("button", { type: "button", onclick }, "Put resurge in its place"));
     }
     const text = element("textarea", { rows: Math.max(5, config.split("\n").length + 1), spellcheck: "false", "aria-label": `Policy ${place + 1}`, placeholder: `# The defaults. Write any of resurge.toml, such as:\n${STARTER.split("\n", 3).join("\n")}` }, config);
+    text.addEventListener("input", () => (configs[place] = text.value));
     const onsubmit = (/** @type {Event} */ event) => {
       event.preventDefault();
-      apply({ ...edits, configs: runs.map((_, it) => (it === place ? text.value : (edits.configs[it] ?? null))) });
+      apply(typed());
     };
     const compare = () => apply({ ...edits, configs: [edits.configs[0] ?? null, text.value] });
     const buttons = [element("button", { class: "primary" }, "Run again"), runs.length === 1 && element("button", { type: "button", onclick: compare }, "Run beside the present one")];
     return element("form", { class: "card policy", onsubmit }, heading, text, element("div", { class: "row" }, ...buttons));
   });
-  return element("div", { class: "sides" }, ...cards);
+  return { node: element("div", { class: "sides" }, ...cards), edits: typed };
 }
 
 /**
  * @param {import("./film.js").Film} film
- * @param {Edits} edits
+ * @param {() => Edits} edits
  * @param {(edits: Edits) => void} apply
  * @returns {{ node: HTMLElement, at: HTMLInputElement }} the form, and its time in seconds
  */
 export function faults(film, edits, apply) {
-  const seconds = (/** @type {number} */ value) => element("input", { type: "number", min: 0, step: "any", required: true, value });
-  const [at, lasts] = [seconds(0), seconds(5)];
-  const onchange = () => (lasting.hidden = !FAULTS[kind.selectedIndex][2]);
+  const seconds = (/** @type {number} */ min, /** @type {number} */ value) => element("input", { type: "number", min, max: SECONDS_MAX, step: "any", required: true, value });
+  const [at, lasts] = [seconds(0, 0), seconds(0.001, 5)];
+  const onchange = () => (lasts.disabled = lasting.hidden = !FAULTS[kind.selectedIndex][2]);
   const kind = element("select", { "aria-label": "Fault", onchange }, ...FAULTS.map(([value, words]) => element("option", { value }, words)));
   const lasting = element("label", {}, "for ", lasts, " s");
   const onsubmit = (/** @type {Event} */ event) => {
     event.preventDefault();
     const millis = (/** @type {HTMLInputElement} */ input) => `${Math.round(1000 * input.valueAsNumber)}ms`;
-    apply({ ...edits, faults: [...edits.faults, { at: millis(at), kind: kind.value, lasts: lasting.hidden ? undefined : millis(lasts) }] });
+    apply({ ...edits(), faults: [...edits().faults, { at: millis(at), kind: kind.value, lasts: lasting.hidden ? undefined : millis(lasts) }] });
   };
-  const isEdited = edits.faults.length + edits.configs.length > 0;
+  const isEdited = edits().faults.length + edits().configs.length > 0;
   const reset = isEdited && element("button", { type: "button", onclick: () => apply({ configs: [], faults: [] }) }, "Undo all changes");
   const form = element("div", { class: "row" }, kind, element("label", {}, "at ", at, " s"), lasting, element("button", { class: "primary" }, "Inject"), reset);
   const listed = film.faults.map(({ at_ms, text }) => element("li", {}, `At ${clock(at_ms)}, ${text}`));
@@ -95,7 +102,7 @@ export function share(link, title) {
   };
   const close = element("button", { class: "primary" }, "Close");
   const hint = element("p", { class: "faint" }, "For a page that needs no server, run ", element("code", {}, "resurge simulate NAME --html FILE"), ".");
-  const form = element("form", { method: "dialog", class: "policy" }, element("h2", {}, "Share"), ...field("Link", link.href, 2), ...field("Embed", frame.outerHTML, 4), hint, close);
+  const form = element("form", { method: "dialog", class: "policy" }, element("h2", {}, "Share"), ...field("Link", link.href, 2), ...field("Embed", frame.outerHTML, 6), hint, close);
   /** @type {HTMLDialogElement} */
   const dialog = element("dialog", { onclose: () => dialog.remove() }, form);
   document.body.append(dialog);

@@ -121,7 +121,7 @@ impl Settings {
 }
 
 /// The kind of group.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum GroupType {
@@ -132,7 +132,7 @@ pub enum GroupType {
 }
 
 /// The delivery guarantee.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Guarantee {
@@ -143,7 +143,7 @@ pub enum Guarantee {
 }
 
 /// Which records must be handled one after another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Ordering {
     /// Those of a partition with the same key. Null keys are unordered.

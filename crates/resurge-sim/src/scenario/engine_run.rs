@@ -14,6 +14,7 @@ use resurge_core::time::{Human, Time};
 use resurge_core::verdict::{Failure, Outcome, Output};
 
 use super::film::millis;
+use super::limits::EVENTS_MAX;
 use super::script::Cue;
 use super::{Answer, FaultKind, Health, Scenario, Script, State, Take, Topics};
 use crate::broker::{Broker, Protocol};
@@ -22,6 +23,9 @@ use crate::world::{Fault, Handlers, Timing, World, start_time};
 
 /// A run whose records haven't all ended goes on for this much longer than its scenario.
 const OVERTIME: Duration = Duration::from_secs(3600);
+
+/// A record may never end, so the overtime is also over after this many events for each.
+const OVERTIME_EVENTS: usize = 200;
 
 struct Handler<'a> {
     script: Script<'a>,
@@ -90,6 +94,8 @@ struct Stage<'a> {
     take: Take,
     /// For each process, which of the scenario's members it is.
     names: Vec<usize>,
+    /// How many events there were at the scenario's end.
+    events_in_time: usize,
 }
 
 pub(super) fn play(scenario: &Scenario, plan: &Arc<Plan>) -> Result<Take, Problem> {
@@ -113,8 +119,14 @@ pub(super) fn play(scenario: &Scenario, plan: &Arc<Plan>) -> Result<Take, Proble
         Topics { source: topic.name.to_string(), retry: retry.map(ToString::to_string).collect(), dead_letter },
     );
     let handler = Handler { script, is_fatal: false, letters: Vec::new(), failures: Vec::new() };
-    let mut stage =
-        Stage { scenario, plan, world: World::new(broker, timing, handler, scenario.seed), take, names: Vec::new() };
+    let mut stage = Stage {
+        scenario,
+        plan,
+        world: World::new(broker, timing, handler, scenario.seed),
+        take,
+        names: Vec::new(),
+        events_in_time: 0,
+    };
     stage.world.keeps_notices = true;
     while let Some(now) = stage.next_time() {
         stage.world.run_until(start_time() + now);
@@ -123,7 +135,10 @@ pub(super) fn play(scenario: &Scenario, plan: &Arc<Plan>) -> Result<Take, Proble
             stage.follow(now, cue);
             stage.tell_history();
         }
-        stage.take.check()?;
+        if now <= scenario.length {
+            stage.take.check()?;
+            stage.events_in_time = stage.take.event_count();
+        }
     }
     Ok(stage.take)
 }
@@ -134,8 +149,9 @@ impl Stage<'_> {
         let next = own.into_iter().chain(self.world.handlers.script.next_time()).min()?;
         let is_pending =
             || self.take.fates.iter().any(|it| !it.standing.state.has_ended() && it.standing.state != State::Held);
-        Some(next)
-            .filter(|&next| next <= self.scenario.length || (next <= self.scenario.length + OVERTIME && is_pending()))
+        let events_max = (self.events_in_time + OVERTIME_EVENTS * self.take.fates.len()).min(EVENTS_MAX);
+        let has_overtime = next <= self.scenario.length + OVERTIME && self.take.event_count() < events_max;
+        (next <= self.scenario.length || (has_overtime && is_pending())).then_some(next)
     }
 
     fn follow(&mut self, now: Duration, cue: Cue<'_>) {

@@ -67,7 +67,9 @@ impl Scenario {
             names(&table, "error", [&records.error].into_iter())?;
             time(&table, "takes", Some(records.takes), 1)?;
             time(&table, "after", records.after, 0)?;
-            in_time(&table, records.every.saturating_mul(records.count() as u32 - 1).saturating_add(records.at))?;
+            in_time(&table, records.at)?;
+            let last = records.every.saturating_mul(records.count() as u32 - 1).saturating_add(records.at);
+            require(last <= self.length, &table, "every", "the last record comes after the end", "raise `length`")?;
         }
         for (index, fault) in self.fault.iter().enumerate() {
             let table = ["fault", &index.to_string()];
@@ -92,6 +94,7 @@ impl Scenario {
             let (message, help) = (r#"it is for model = "blocking""#, "for resurge, set it in `config`");
             require(is_blocking || consumer.attempts.is_none(), &table, "attempts", message, help)?;
             require(is_blocking || consumer.backoff.is_none(), &table, "backoff", message, help)?;
+            require(consumer.attempts != Some(0), &table, "attempts", "the first call counts", "write 1 or more")?;
             time(&table, "backoff", consumer.backoff, 0)?;
         }
         self.step.iter().enumerate().try_for_each(|(index, step)| in_time(&["step", &index.to_string()], step.at))

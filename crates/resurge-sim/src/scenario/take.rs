@@ -49,6 +49,10 @@ impl Take {
         Duration::from_millis(millis(self.changed_at).next_multiple_of(100))
     }
 
+    pub fn event_count(&self) -> usize {
+        self.events.len()
+    }
+
     pub fn check(&self) -> Result<(), Problem> {
         if self.events.len() > EVENTS_MAX { Err(too_many_events()) } else { Ok(()) }
     }

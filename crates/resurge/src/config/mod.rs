@@ -20,6 +20,8 @@ use file::read_text;
 pub use report::ConfigError;
 use report::Source;
 
+const MISSING: &str = "check the path, or write a starter file with `resurge init`";
+
 /// Settings, and where they were written, so that an error can point there.
 #[derive(Clone, Default)]
 pub struct Config {
@@ -33,9 +35,13 @@ pub struct Config {
 impl Config {
     /// Reads a TOML file.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
-        let missing = "check the path, or write a starter file with `resurge init`";
-        let TomlFile(Source { name, text, .. }) = TomlFile::open(path.as_ref(), missing)?;
-        Self::parse(&name, &text)
+        Self::read(TomlFile::open(path.as_ref(), MISSING)?.0, |_, _| {})
+    }
+
+    /// Reads a file for its [policy](Self::policy_toml), so it needs none of the variables and files that the rest names.
+    pub fn from_file_for_policy(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
+        let source = TomlFile::open(path.as_ref(), MISSING)?.0;
+        Self::read(source, |table, text| policy_text::sift(table, text, &[], |written| !written.contains("${")))
     }
 
     /// Reads a file as it is written, with no `${NAME}` or `${file:PATH}` filled in. That suits text from others.
@@ -45,13 +51,19 @@ impl Config {
 
     /// The part of its file that decides what becomes of its first topic's failures. It holds no address or secret.
     pub fn policy_toml(&self) -> String {
-        self.source.as_ref().and_then(|source| policy_text::of(&source.text)).unwrap_or_default()
+        let (text, overridden) = (self.source.as_ref().map_or("", |it| &it.text), self.overrides.iter());
+        policy_text::of(text, &self.settings, overridden.map(|(path, _)| path.as_str())).unwrap_or_default()
     }
 
     /// Reads TOML text, filling in `${NAME}` and `${file:PATH}`. Errors call it `name`.
     pub fn parse(name: &str, text: &str) -> Result<Self, ConfigError> {
-        let mut source = Source { name: name.to_owned(), text: text.to_owned(), fillings: Vec::new() };
-        let mut table = DeTable::parse(text).map_err(|error| source.toml_error(&error))?;
+        Self::read(TomlFile::new(name, text).0, |_, _| {})
+    }
+
+    fn read(mut source: Source, sift: fn(&mut DeTable<'_>, &str)) -> Result<Self, ConfigError> {
+        let text = source.text.clone();
+        let mut table = DeTable::parse(&text).map_err(|error| source.toml_error(&error))?;
+        sift(table.get_mut(), &text);
         interpolate::table(table.get_mut(), &mut source.fillings)
             .map_err(|(span, message, help)| source.error(span, &message, Some(help)))?;
         let settings = Settings::deserialize(Deserializer::from(table)).map_err(|error| source.toml_error(&error))?;

@@ -69,7 +69,9 @@ impl Source {
         let help = if is_misplaced {
             Some("this key belongs above the first [table]")
         } else if message.ends_with("expected a sequence") {
-            Some(r#"write a list in brackets, such as ["orders"] or [409]; a rule is headed [[rule]]"#)
+            Some(r#"write a list in brackets, such as ["orders"] or [409]; a list of tables is headed like [[rule]]"#)
+        } else if message.ends_with("invalid type: map, expected a string") {
+            Some(r#"write it as key = "text", with three quotes for several lines, and not as a [table]"#)
         } else {
             None
         };

@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use resurge_core::record::Fetched;
+use resurge_core::secrets::Secrets;
 use resurge_core::time::Time;
 use resurge_core::topics::{Needed, TopicFacts};
 use resurge_kafka::{self as kafka, Admin, ErrorKind, Lookup, Moment, Reader};
@@ -22,6 +23,7 @@ type Watcher = Box<dyn Fn(Progress<'_>) + Send + Sync>;
 
 pub(super) struct Cluster {
     pub kafka: kafka::Config,
+    pub secrets: Secrets,
     may_create: bool,
     clients: Option<(Lookup, Admin)>,
     pub watcher: OnceLock<Watcher>,
@@ -66,7 +68,13 @@ impl Cluster {
         let kafka = kafka::Config::new(&config.settings).map_err(refused)?;
         let lookup = Reader::new(&kafka.scanner(Duration::ZERO), &[topic], Arc::new(|| ())).map_err(refused)?.lookup();
         let clients = Some((lookup, Admin::new(&kafka).map_err(refused)?));
-        let cluster = Self { kafka, may_create: config.settings.create_topics, clients, watcher: OnceLock::new() };
+        let cluster = Self {
+            secrets: Secrets::of(&config.settings),
+            kafka,
+            may_create: config.settings.create_topics,
+            clients,
+            watcher: OnceLock::new(),
+        };
         cluster
             .lookup()
             .connect(topic, CONNECT_LIMIT)

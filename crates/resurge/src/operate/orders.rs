@@ -263,6 +263,7 @@ impl Group {
                 Error::Refused(format!("can't write {}: {error}; nothing was skipped", path.display()))
             })?;
         }
+        let audit = audit.without(&self.plan.secrets);
         let order = Order { group: self.plan.settings.group.clone(), command: proposal.command.clone(), audit };
         let sender = Sender::new(&self.cluster.kafka, Purpose::DeadLetters, 1 << 16);
         let written = sender.and_then(|mut sender| sender.write(&log.name, ORDERS, &order.encode(fastrand::u64(..))));

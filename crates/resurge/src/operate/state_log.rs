@@ -48,7 +48,8 @@ impl StateLog {
         let (log, topic) = (cluster.provide(needed)?, needed.name.clone());
         let scan = Scan::following(&cluster.kafka, &topic, Duration::from_millis(100), log.stretches().take(1))?;
         let sender = Sender::new(&cluster.kafka, Purpose::DeadLetters, 1 << 16)?;
-        let mut log = Self { states: States::default(), topic, scan, sender, run, sequence: 0, audit: audit.clone() };
+        let audit = audit.clone().without(&cluster.secrets);
+        let mut log = Self { states: States::default(), topic, scan, sender, run, sequence: 0, audit };
         while let Some((_, record)) = log.scan.next_to_end().map_err(|error| unreadable(&log.topic, &error))? {
             decode(&log.topic, &record)?.iter().for_each(|change| log.states.apply(change));
         }

@@ -154,7 +154,7 @@ pub fn show(console: &Arc<Console>, Named { id }: Named) -> anyhow::Result<Value
 
 pub fn execute(console: &Arc<Console>, Decision { id, reason }: Decision) -> anyhow::Result<Value> {
     let (job, audit) = (console.jobs.get(id)?, audit(field("reason", reason.as_deref(), short_text)?.as_deref()));
-    let mut job = lock(&job);
+    let (mut job, audit) = (lock(&job), audit.without(&console.source.secrets));
     ensure!(job.audit.is_none(), "this plan has been carried out already; make a new one to do more");
     ensure!(job.stage != Stage::Planning, "this plan isn't ready; look at it first");
     let is_sent = job.decision.take().is_some_and(|decision| decision.send(audit.clone()).is_ok());

@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow};
-use resurge::operate::{Cursor, Format, Letter, Payload, Position, Selection, Shown};
+use resurge::operate::{Cursor, Fate, Format, Letter, Payload, Position, Selection, Shown};
 use resurge::{Delivery, Error, Header};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -97,13 +97,14 @@ pub fn pending(console: &Arc<Console>, at: At) -> anyhow::Result<Value> {
     let Shown { delivery, fate, reason, failure, .. } = console.source.group()?.show(&at.position()?)?;
     let Delivery { source, record, attempt, .. } = &delivery;
     let decoded = console.source.decoding.apply(record.payload.value())?;
+    let is_known = matches!(fate, Fate::Pending | Fate::Parked);
     Ok(json!({
         "position": delivery.to_string(),
         "timestamp": record.timestamp,
         "state": fate,
         "reason": reason,
-        "attempts": attempt.saturating_sub(1),
-        "redrives": source.redrives(),
+        "attempts": is_known.then(|| attempt.saturating_sub(1)),
+        "redrives": is_known.then(|| source.redrives()),
         "error": failure.as_ref().map(|it| &it.error),
         "message": failure.as_ref().map(|it| &it.message),
         "content": content(&record.payload, record.payload.headers(), decoded),

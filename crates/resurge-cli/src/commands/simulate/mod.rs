@@ -13,7 +13,7 @@ use resurge_sim::scenario::{BUILT_IN, Consumer, Film, Scenario};
 use serde::Serialize;
 
 use crate::display;
-use crate::options::FileOption;
+use crate::options::{FileOption, Overrides};
 
 #[derive(clap::Args)]
 #[command(after_help = "With --config FILE, that file's policy takes the place of the scenario's own.")]
@@ -31,7 +31,7 @@ pub struct Arguments {
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
     /// Print a built-in scenario's file, to start your own from
-    #[arg(long, conflicts_with_all = ["json", "html"])]
+    #[arg(long, conflicts_with_all = ["json", "html", "seed"])]
     source: bool,
     /// Use this seed instead of the scenario's
     #[arg(long, value_name = "N")]
@@ -63,10 +63,7 @@ impl Loaded {
     fn new(name_or_path: &str) -> Result<Self, ConfigError> {
         let (name, file) = match built_in(name_or_path) {
             Some((name, text)) => (name.to_owned(), TomlFile::new(name, text)),
-            None => {
-                let path = Path::new(name_or_path);
-                (path.file_name().unwrap_or_default().display().to_string(), TomlFile::open(path, NO_SUCH)?)
-            }
+            None => (name_or_path.to_owned(), TomlFile::open(Path::new(name_or_path), NO_SUCH)?),
         };
         let scenario: Scenario = file.read()?;
         scenario.check().map_err(|problem| file.explain(&problem))?;
@@ -84,7 +81,8 @@ impl Loaded {
     /// Puts the user's own policy in the place of the last that runs on the engine, or beside a lone model.
     fn rehearse(&mut self, file: &FileOption) -> Result<(), ConfigError> {
         let Some(path) = file.named() else { return Ok(()) };
-        let mut config = Config::from_file(path)?;
+        let variables = Overrides::of_variables().unwrap_or_else(|error| error.exit());
+        let mut config = variables.on_top_of(Config::from_file_for_policy(path)?);
         self.scenario.complete(&mut config.settings);
         config.plan()?;
         let title = path.file_name().unwrap_or_default().display().to_string();
@@ -92,7 +90,13 @@ impl Loaded {
             (Consumer { title, config: config.policy_toml(), ..Consumer::default() }, &mut self.scenario.consumer);
         let place = all.iter().rposition(|consumer| consumer.model.is_none()).unwrap_or(1);
         all.splice(place..all.len().min(place + 1), [own]);
+        self.silence();
         Ok(())
+    }
+
+    /// The narration is true only of the scenario as it was written.
+    fn silence(&mut self) {
+        (self.scenario.step, self.scenario.takeaway) = Default::default();
     }
 
     fn play(&self) -> Result<Film, ConfigError> {
@@ -120,6 +124,8 @@ pub fn run(file: &FileOption, arguments: Arguments) -> anyhow::Result<()> {
     loaded.scenario.seed = arguments.seed.unwrap_or(loaded.scenario.seed);
     let film = loaded.play()?;
     if let Some(path) = &arguments.html {
+        let is_toml = path.extension().is_some_and(|it| it.eq_ignore_ascii_case("toml"));
+        anyhow::ensure!(!is_toml, "--html would overwrite {}; name the page, such as page.html", path.display());
         std::fs::write(path, page::assemble(Some(&film))?)
             .with_context(|| format!("can't write {}", path.display()))?;
         tracing::info!("wrote {}", path.display());

@@ -54,6 +54,9 @@ impl Playground {
         let found = self.scenarios.iter().find(|it| it.name == request.scenario).cloned();
         let mut loaded =
             found.ok_or_else(|| anyhow::anyhow!("there is no scenario {:?}; choose one above", request.scenario))?;
+        if !(request.configs.is_empty() && request.faults.is_empty()) {
+            loaded.silence();
+        }
         let consumers = &mut loaded.scenario.consumer;
         for (place, config) in request.configs.into_iter().enumerate().filter_map(|(place, it)| Some((place, it?))) {
             let edited = Consumer { title: format!("Your policy {}", place + 1), config, ..Consumer::default() };

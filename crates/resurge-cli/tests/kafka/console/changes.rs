@@ -51,3 +51,22 @@ fn a_redrive_shows_its_progress_and_can_be_stopped() {
     assert!(console.settled(job)["report"]["problem"].as_str().unwrap().starts_with("It was stopped"));
     assert_eq!(ops.tally(""), [5, 4, 1, 0, 0]);
 }
+
+#[test]
+fn a_secret_in_a_reason_is_neither_stored_nor_shown() {
+    let (topic, server, settings) = (Topic::new(1), billing(), "[handler.headers]\nX-Key = 'hunter22'");
+    topic.produce(0..2);
+    let (ops, member) = (topic.operator(&server, settings), topic.run(&server, settings));
+    let console = Console::start(&ops, "");
+    console.wait_for_letters(2);
+    ops.run("dlt discard 0@0 --reason key=hunter22 --execute");
+    ops.run("pause --reason key=hunter22 --execute");
+    let plan = console.plan(json!({ "action": "discard", "filter": {} }));
+    console.settled(console.call("execute", json!({ "id": plan["id"], "reason": "key=hunter22" })));
+
+    let letter = console.call("letter", json!({ "position": format!("{}/0@0", topic.dlt) }));
+    for text in [letter.to_string(), console.call("state", json!({})).to_string(), console.process.log(), member.log()]
+    {
+        assert!(text.contains("key=[secret]") && !text.contains("hunter22"), "{text}");
+    }
+}
