@@ -1,6 +1,6 @@
 //! What each workload runs, and the targets that it is held to.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
@@ -19,6 +19,8 @@ pub const FLAKY_KEYS: usize = 1_000_000;
 
 /// Few enough that keys repeat within a fetch, since distinct keys make ordering free.
 const KEYS: usize = 100_000;
+
+const WARM_UP: Duration = Duration::from_secs(15);
 
 const BATCH: usize = 100;
 
@@ -251,8 +253,12 @@ impl Case {
         if workload == Workload::Dlt {
             dlt::fill(&job)?;
         }
-        // Not counted: it warms the broker's compiler and the page cache for everyone.
-        self.run(Contestant::Resurge, &job, shape, &topics)?;
+        // Not counted: these warm the broker's compiler and the page cache for everyone.
+        let start = Instant::now();
+        while start.elapsed() < WARM_UP {
+            topics.reset()?;
+            self.run(Contestant::Resurge, &job, shape, &topics)?;
+        }
         for _ in 0..rounds {
             for contestant in report.contestants() {
                 topics.reset()?;

@@ -67,6 +67,35 @@ fn explain_shows_each_verdict_and_rule_as_the_docs_do() {
 }
 
 #[test]
+fn every_configuration_in_the_docs_is_accepted() {
+    let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+    let pod = fs::read_to_string(root.join("examples/kubernetes/billing.yaml")).unwrap();
+    let mut examples = vec![pod.split("resurge.toml: |").nth(1).unwrap().split("---").next().unwrap().to_owned()];
+    for page in fs::read_dir(root.join("docs")).unwrap().filter_map(|it| fs::read_to_string(it.unwrap().path()).ok()) {
+        examples.extend(page.split("```toml\n").skip(1).map(|rest| rest.split("```").next().unwrap().to_owned()));
+    }
+    assert!(examples.len() > 10);
+    for example in examples {
+        let example = example.replace("${KAFKA_PASSWORD}", "secret").replace("${SLACK_WEBHOOK}", "https://hooks.test/");
+        let arguments = match (example.starts_with("title"), example.contains("[topic.refunds]")) {
+            (true, _) => "simulate resurge.toml",
+            (_, true) => "explain --brokers b --group billing --topic refunds",
+            _ => "explain --brokers b --group billing --topic orders",
+        };
+        let (code, _, log) = with_file(&example, arguments);
+        assert_eq!(code, 0, "{example}{log}");
+    }
+}
+
+#[test]
+fn a_pasted_space_or_quote_is_named() {
+    for config in ["brokers =\u{a0}'b'", "brokers\u{a0}= 'b'", "brokers = “b”"] {
+        let log = with_file(config, "explain").2;
+        assert!(log.contains("no-break space or a curly quote"), "{log}");
+    }
+}
+
+#[test]
 fn flags_the_environment_files_and_topic_tables_all_reach_the_plan() {
     let config = "brokers = 'b'\ngroup = '${GROUP}'\ntopics = ['a', 'b']\n[retry]\nattempts = 7\njitter = 0.0\n\
                   [topic.b]\nretry = { attempts = 2 }\ndead_letter.topic = '{topic}.${file:name}'";

@@ -35,6 +35,11 @@ fn every_promise_holds_for_ten_thousand_seeds_under_springs_layout() {
 }
 
 #[test]
+fn hops_that_hold_all_the_memory_do_not_wait_for_their_starved_source() {
+    run_all(SPRING + 20_250..SPRING + 20_251).unwrap_or_else(|failure| panic!("{failure}"));
+}
+
+#[test]
 fn a_seed_decides_everything() {
     for seed in (0..50).chain(EXACTLY_ONCE..EXACTLY_ONCE + 20).chain(SHARE..SHARE + 20) {
         assert_eq!(replay(seed), replay(seed));

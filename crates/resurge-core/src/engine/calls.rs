@@ -1,6 +1,6 @@
 //! Starting calls, and taking their outcomes.
 
-use super::entry::Phase;
+use super::entry::{Link, Phase};
 use super::partition::{Admission, Leaving};
 use super::{Call, CallId, Engine, Notice, Ownership, Recovered};
 use crate::policy::Suspicion;
@@ -233,6 +233,9 @@ impl Engine {
             self.acknowledge_ended(id);
         }
         let partition = self.partitions.expect(id.ownership);
+        if let Link::Follower(_) = partition.ledger[id.entry].link {
+            self.pace.note_step(partition.followers, self.now);
+        }
         partition.finish(id.entry, &mut self.memory);
         partition.watch.has_moved = true;
         partition.schedule(&mut self.runnable);

@@ -22,6 +22,7 @@ impl Engine {
         (has_room || self.shares.is_some())
             && !self.memory.writes_lag()
             && self.stopping.is_none()
+            && !self.pace.holds_intake(self.now)
             && self.intake_waits_until().is_none()
     }
 
@@ -49,6 +50,7 @@ impl Engine {
     #[inline]
     pub(super) fn take_records(&mut self, id: PartitionId, log_start: i64, records: impl IntoIterator<Item = Fetched>) {
         let mut records = records.into_iter().peekable();
+        self.pace.note_intake(self.now);
         while let Some(first) = records.peek() {
             let Some(partition) = self.read_up_to(id, first.offset, log_start) else { return };
             let ownership = partition.ownership;

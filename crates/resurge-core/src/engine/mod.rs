@@ -26,6 +26,7 @@ mod memory;
 mod orders;
 mod outage;
 mod ownership;
+mod pace;
 mod partition;
 mod rate;
 mod shares;
@@ -55,6 +56,7 @@ pub(crate) use memory::SLOT_COST;
 use orders::Orders;
 pub use ownership::LEAVE_TIME;
 use ownership::{HandOver, Topic};
+use pace::Pace;
 use partition::{Leaving, Partition};
 use rate::Limiter;
 use shares::Shares;
@@ -93,6 +95,7 @@ pub struct Engine {
     drained_at: Option<Time>,
     limiters: Vec<Limiter>,
     memory: Memory,
+    pace: Pace,
     writes: Writes,
     commits: Commits,
     /// `None` under at-least-once.
@@ -224,6 +227,7 @@ impl Engine {
             drained_at: None,
             limiters: plan.rates.iter().map(|&rate| Limiter::new(rate)).collect(),
             memory: Memory::new(plan.settings.memory),
+            pace: Pace::default(),
             writes: Writes::default(),
             commits: Commits::default(),
             shares: plan.settings.is_share().then(|| Box::new(Shares::new(&plan, now))),
@@ -328,6 +332,7 @@ impl Engine {
             hand_over,
             self.next_guard_deadline(),
             self.intake_waits_until(),
+            self.pace.next_deadline(self.now),
             self.next_share_deadline(),
         ];
         let commit = match &self.transactions {

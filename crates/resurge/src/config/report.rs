@@ -66,7 +66,11 @@ impl Source {
             message = message.rfind("expected").map_or("invalid value", |start| &message[start..]).to_owned();
         }
         let is_misplaced = TOP_LEVEL_KEYS.iter().any(|key| message.starts_with(&format!("unknown key `{key}`")));
-        let help = if is_misplaced {
+        let is_pasted =
+            self.text.get(span.start..).is_some_and(|rest| rest.starts_with(['\u{a0}', '“', '”', '‘', '’']));
+        let help = if is_pasted {
+            Some("this is a no-break space or a curly quote, as in pasted text; type a plain one")
+        } else if is_misplaced {
             Some("this key belongs above the first [table]")
         } else if message.ends_with("expected a sequence") {
             Some(r#"write a list in brackets, such as ["orders"] or [409]; a list of tables is headed like [[rule]]"#)
