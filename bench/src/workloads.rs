@@ -31,8 +31,8 @@ const BUDGET: u64 = 128 << 20;
 /// What `footprint` is held to, as a share of a core.
 const IDLE_MAX: f64 = 0.01;
 
-/// Parallel Consumer is timed on only this many, which take it several seconds.
-const PARALLEL_RECORDS: u64 = 500_000;
+/// Parallel Consumer is timed on only this many, or a tenth under Zipf's law: a key gets about one call a millisecond.
+const PARALLEL_RECORDS: u64 = 300_000;
 
 /// Spring waits for each dead letter, so it gets only this many.
 const SPRING_STORM_RECORDS: u64 = 30_000;
@@ -300,7 +300,10 @@ impl Case {
                 Ok(vec![Run { records: job.records, seconds, idle_cores: IDLE_MAX, ..Run::default() }])
             }
             (Contestant::ParallelConsumer, _) => {
-                peers::parallel_consumer(&Job { records: job.records.min(PARALLEL_RECORDS), ..job.clone() })
+                let records = job.records.min(PARALLEL_RECORDS / if shape.zipf { 10 } else { 1 });
+                // A topic of its own, as it stalls in front of a larger backlog.
+                let job = Job { records, topic: format!("{}-{}", job.topic, fastrand::u16(..)), ..job.clone() };
+                Topics::fill(&job, shape, self.size, Some(KEYS)).and_then(|_kept| peers::parallel_consumer(&job))
             }
             (Contestant::Clean, _) => {
                 self.run(Contestant::Resurge, &Job { workload: Workload::Clean, ..job.clone() }, shape, topics)

@@ -104,8 +104,10 @@ impl Surveyor {
     pub fn inquire(&self, topic: usize) {
         let Self { lookups, plan, events, .. } = self.clone();
         thread::spawn(move || {
-            let own = |(name, _, commit): (String, _, _)| (*name == *plan.topics[topic].name).then_some(commit);
-            let commits = lookups[0].all_commits(&plan.groups[0]).map(|all| all.into_iter().filter_map(own).collect());
+            let commits = lookups[0].describe(&plan.topics[topic].name).and_then(|facts| {
+                let all = (0..facts.partitions as i32).map(|partition| PartitionId { topic, partition });
+                Ok(lookups[0].commits(&Vec::from_iter(all))?.into_values().collect())
+            });
             events.send(Event::Inquired(topic, commits.ok())).ok();
         });
     }
