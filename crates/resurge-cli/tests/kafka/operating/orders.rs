@@ -12,7 +12,12 @@ fn work_a_waiting_group(mode: &str) {
     });
     let (ops, mut member) = (topic.operator(&server, &settings), topic.run(&server, &settings));
     eventually("three are parked", || ops.wait_for_state("waiting")["parked"] == 3);
-    ops.assert_prints("status", &[&format!("{}/0@0", topic.name), "HTTP 500", "resurge retry-now"]);
+    // Commits may show them before the member's report does, and only that names them.
+    let words = [&format!("{}/0@0", topic.name), "HTTP 500", "resurge retry-now"];
+    eventually("status names the first", || {
+        let shown = ops.run("status");
+        words.iter().all(|word| shown.contains(word))
+    });
     ops.assert_prints("show 0@1", &["parked", "the bank is slow", "key              b"]);
     ops.assert_prints("trace --key c", &[&topic.retry, "attempts: 1"]);
     ops.assert_fails("show 0@9", "offsets 0 to 3");
