@@ -179,6 +179,8 @@ impl Drop for Rebalance {
 /// A member of a consumer group. Dropping it leaves the group in the background.
 pub struct Consumer {
     shared: Arc<Shared>,
+    /// Such a member keeps its place in the group when it closes.
+    is_static: bool,
     closed: Option<mpsc::Receiver<()>>,
 }
 
@@ -194,7 +196,8 @@ impl Consumer {
             check(sys::rd_kafka_poll_set_consumer(client.native_ptr()))?;
             Queue::from_raw(sys::rd_kafka_queue_get_consumer(client.native_ptr())).expect("it has a group")
         };
-        Ok(Self { shared: Shared::new(client, events, topics, wake), closed: None })
+        let is_static = config.get("group.instance.id").is_some_and(|id| !id.is_empty());
+        Ok(Self { shared: Shared::new(client, events, topics, wake), is_static, closed: None })
     }
 
     /// Reads the fetched records.
@@ -210,8 +213,10 @@ impl Consumer {
     /// Joins the group. `deliver` is called on the group's thread, and must not block.
     pub fn join(&mut self, deliver: impl Fn(GroupEvent) + Send + 'static) -> Result<(), Error> {
         let (shared, (closing, closed)) = (self.shared.clone(), mpsc::channel::<()>());
+        let is_static = self.is_static;
         let serve = move || {
             serve_group(&shared, &deliver);
+            leave_group(&shared, is_static);
             drop((shared, closing));
         };
         let spawned = thread::Builder::new().name("resurge-group".to_owned()).spawn(serve);
@@ -294,7 +299,15 @@ fn serve_group(shared: &Arc<Shared>, deliver: &impl Fn(GroupEvent)) {
             deliver(event);
         }
     }
+}
+
+fn leave_group(shared: &Arc<Shared>, is_static: bool) {
     let client = shared.client.native_ptr();
+    // On closing, librdkafka leaves only once it has revoked something, so a standby would stay until its session ended.
+    if !is_static && PartitionList::assignment(&shared.client).iter().next().is_none() {
+        // SAFETY: the client is live.
+        unsafe { sys::rd_kafka_unsubscribe(client) };
+    }
     // SAFETY: the client and the queue are live, and the error is ours.
     let is_closing = unsafe { take_error(sys::rd_kafka_consumer_close_queue(client, shared.events.ptr())) }.is_ok();
     // SAFETY: the client is live.

@@ -33,6 +33,21 @@ fn a_backoff_resumes_where_it_was_through_twenty_hand_overs() {
 }
 
 #[test]
+fn a_standby_that_stops_leaves_the_group() {
+    for protocol in ["", KIP_848] {
+        let (topic, server) = (Topic::new(1), Server::start(|_| reply(200)));
+        let active = topic.run(&server, protocol);
+        eventually("it has the partition", || active.owned() == 1);
+        let mut standby = topic.run(&server, protocol);
+        let describe = format!("--describe --members --group {}", topic.name);
+        let members = || topic.tool("consumer.group.ConsumerGroupCommand", &describe).matches(" resurge ").count();
+        eventually("both are members", || members() == 2);
+        standby.stop();
+        assert_eq!((members(), active.owned()), (1, 1), "{protocol}");
+    }
+}
+
+#[test]
 fn slow_calls_timeouts_and_long_waits_do_not_cost_the_membership() {
     let topic = Topic::new(1);
     topic.produce(0..3);
