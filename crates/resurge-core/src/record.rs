@@ -105,7 +105,7 @@ impl Default for Payload {
 
 impl Payload {
     /// Copies the parts in. `None` is null, which differs from empty.
-    #[inline]
+    #[inline(always)]
     pub fn new(key: Option<&[u8]>, value: Option<&[u8]>, headers: &Headers) -> Self {
         let parts = [key.unwrap_or_default(), value.unwrap_or_default(), &headers.0];
         let size = parts.iter().map(|part| part.len()).sum();

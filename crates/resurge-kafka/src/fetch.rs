@@ -113,7 +113,7 @@ impl Message {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn read(&self, headers: &mut Headers) -> Result<Fetched, Fetch<'static>> {
         let fields = self.fields();
         match fields.err {

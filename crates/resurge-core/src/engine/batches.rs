@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use super::entry::{Entry, Phase};
 use super::partition::Admission;
-use super::{Call, CallId, Engine};
+use super::{CallId, Engine};
 use crate::progress::Standing;
+use crate::record::Delivery;
 use crate::time::Time;
 use crate::verdict::{Failure, Outcome, Verdict};
 
@@ -14,12 +15,12 @@ fn batch_max(entry: &Entry) -> usize {
 }
 
 impl Engine {
-    /// Adds to a call what else its partition has ready. Each heads a lane, so no two share a key.
-    pub(super) fn fill_batch(&mut self, call: &mut Call) {
-        let (ownership, topic) = (call.id.ownership, &self.plan.topics[call.topic]);
+    /// What else a call's partition has ready. Each heads a lane, so no two share a key.
+    pub(super) fn fill_batch(&mut self, first: CallId, topic: usize) -> Vec<Delivery> {
+        let (topic, mut deliveries) = (&self.plan.topics[topic], Vec::new());
         let rules = Admission::new(&self.plan.settings, &self.key_hasher, self.now);
-        let partition = self.partitions.expect(ownership);
-        let (mut size, mut rest) = (topic.batch.min(batch_max(&partition.ledger[call.id.entry])), Vec::new());
+        let partition = self.partitions.expect(first.ownership);
+        let (mut size, mut rest) = (topic.batch.min(batch_max(&partition.ledger[first.entry])), Vec::new());
         while rest.len() + 1 < size
             && let Some(index) = partition.next_ready(&rules, &mut self.memory)
         {
@@ -30,14 +31,15 @@ impl Engine {
                 break;
             }
             size = size.min(batch_max(entry));
-            call.rest.push(partition.delivery(index, entry.attempts() + 1));
+            deliveries.push(partition.delivery(index, entry.attempts() + 1));
             partition.enter(index, Phase::Running, self.now);
             topic.rate.into_iter().for_each(|limiter| self.limiters[limiter].take(self.now));
             rest.push(index);
         }
         if !rest.is_empty() {
-            self.batches.insert(call.id, rest);
+            self.batches.insert(first, rest);
         }
+        deliveries
     }
 
     pub(super) fn end_batch(&mut self, first: CallId, rest: &[u32], outcome: Outcome) {

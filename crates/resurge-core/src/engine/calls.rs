@@ -22,15 +22,27 @@ pub(super) enum Turn {
 impl Engine {
     /// The next call to start. There is none while an action waits, so that a record's end is told before its
     /// follower begins.
-    #[inline]
+    #[inline(always)]
     pub fn poll_call(&mut self) -> Option<Call> {
+        // The call is put together only here, where it can be written straight to the driver's queue.
+        let (id, takes_others) = self.next_call()?;
+        let topic = self.start(id);
+        let rest = if takes_others { self.fill_batch(id, topic) } else { Vec::new() };
+        let partition = self.partitions.expect(id.ownership);
+        let delivery = partition.delivery(id.entry, partition.ledger[id.entry].attempts() + 1);
+        Some(Call { id, topic, delivery, rest })
+    }
+
+    /// The record to call next, and whether others may join it in a batch.
+    #[inline]
+    fn next_call(&mut self) -> Option<(CallId, bool)> {
         while self.actions.is_empty() {
             let is_held = self.holds_calls();
             if self.isolation.is_active()
                 && !is_held
                 && let Some(id) = self.poll_isolation()
             {
-                return Some(self.start(id));
+                return Some((id, false));
             }
             let has_room = self.running + self.isolation.waiting() < self.plan.settings.concurrency && !is_held;
             let Some(ownership) = self.runnable.pop_front_if(|_| has_room && !self.isolation.excludes_others()) else {
@@ -41,15 +53,9 @@ impl Engine {
                 break;
             };
             match self.take_turn(ownership) {
-                Turn::Call(id, false) => {
+                Turn::Call(id, takes_others) => {
                     self.runnable.push_back(ownership);
-                    return Some(self.start(id));
-                }
-                Turn::Call(id, true) => {
-                    let mut call = self.start(id);
-                    self.fill_batch(&mut call);
-                    self.runnable.push_back(ownership);
-                    return Some(call);
+                    return Some((id, takes_others));
                 }
                 Turn::Again => self.runnable.push_front(ownership),
                 Turn::Idle => self.rest(ownership),
@@ -102,7 +108,7 @@ impl Engine {
         Turn::Again
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(&mut self, id: CallId, topic: usize) -> Turn {
         let partition = self.partitions.expect(id.ownership);
         if let Some(limiter) = self.plan.topics[topic].rate.map(|index| &mut self.limiters[index]) {
@@ -126,8 +132,9 @@ impl Engine {
         Turn::Call(id, self.plan.topics[topic].batch > 1 && !is_probe)
     }
 
+    /// Counts a record as running, and returns its topic.
     #[inline(always)]
-    fn start(&mut self, id: CallId) -> Call {
+    fn start(&mut self, id: CallId) -> usize {
         let partition = self.partitions.expect(id.ownership);
         let topic = partition.topic;
         partition.enter(id.entry, Phase::Running, self.now);
@@ -135,12 +142,7 @@ impl Engine {
         partition.lease_mut().into_iter().for_each(|lease| lease.called_at = self.now);
         self.guards[topic].running += 1;
         self.running += 1;
-        Call {
-            id,
-            topic,
-            delivery: partition.delivery(id.entry, partition.ledger[id.entry].attempts() + 1),
-            rest: Vec::new(),
-        }
+        topic
     }
 
     /// The partition has nothing to start. If that is for want of room, the records that wait in place are parked.
@@ -159,7 +161,7 @@ impl Engine {
     }
 
     /// Takes the one outcome that each call has.
-    #[inline]
+    #[inline(always)]
     pub fn handle_call_ended(&mut self, id: CallId, outcome: Outcome) {
         self.running -= 1;
         let rest = if self.batches.is_empty() { None } else { self.batches.remove(&id) };

@@ -49,16 +49,21 @@ impl Engine {
 
     #[inline]
     pub(super) fn take_records(&mut self, id: PartitionId, log_start: i64, records: impl IntoIterator<Item = Fetched>) {
-        let mut records = records.into_iter().peekable();
+        let mut records = records.into_iter();
+        let mut next = records.next();
         self.pace.note_intake(self.now);
-        while let Some(first) = records.peek() {
+        while let Some(first) = &next {
             let Some(partition) = self.read_up_to(id, first.offset, log_start) else { return };
             let ownership = partition.ownership;
             let partition = self.partitions.expect(ownership);
             let mut next_offset = first.offset;
             // A step back, or a gap that retention may have made, goes through `read_up_to` again.
             let follows = |next, offset| offset == next || (offset > next && next >= log_start);
-            while let Some(record) = records.next_if(|record| follows(next_offset, record.offset)) {
+            for record in next.take().into_iter().chain(&mut records) {
+                if !follows(next_offset, record.offset) {
+                    next = Some(record);
+                    break;
+                }
                 let cost = memory::cost(&record.payload);
                 if !self.memory.has_room(partition.held, cost) {
                     partition.pause(Pause { held: partition.held, refused: cost, until: self.now }, &mut self.actions);

@@ -23,14 +23,23 @@ pub struct PartitionId {
 
 /// One spell of owning a partition. Results from an earlier spell are discarded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Ownership {
-    pub(super) slot: u32,
-    pub(super) serial: u32,
-}
+pub struct Ownership(
+    /// Its slot and its serial number in one word, so that a [`CallId`] travels in two registers.
+    u64,
+);
 
 impl Ownership {
     /// One that has always ended.
-    pub(super) const NONE: Self = Self { slot: 0, serial: 0 };
+    pub(super) const NONE: Self = Self(0);
+
+    pub(super) fn new(slot: usize, serial: u32) -> Self {
+        Self((slot as u64) << 32 | u64::from(serial))
+    }
+
+    #[inline]
+    pub(super) fn slot(self) -> usize {
+        (self.0 >> 32) as usize
+    }
 }
 
 /// Names a call until it ends.

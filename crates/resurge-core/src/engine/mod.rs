@@ -133,7 +133,7 @@ impl Partitions {
     /// `None` once that ownership has ended, even if the partition was assigned again.
     #[inline]
     fn owned(&mut self, ownership: Ownership) -> Option<&mut Partition> {
-        self.slots.get_mut(ownership.slot as usize).filter(|partition| partition.ownership == ownership)
+        self.slots.get_mut(ownership.slot()).filter(|partition| partition.ownership == ownership)
     }
 
     /// The partition, while something may still be written for it.
@@ -145,16 +145,16 @@ impl Partitions {
     /// For an ownership that is known to last.
     #[inline]
     fn expect(&mut self, ownership: Ownership) -> &mut Partition {
-        &mut self.slots[ownership.slot as usize]
+        &mut self.slots[ownership.slot()]
     }
 
     fn get(&self, ownership: Ownership) -> Option<&Partition> {
-        self.slots.get(ownership.slot as usize).filter(|partition| partition.ownership == ownership)
+        self.slots.get(ownership.slot()).filter(|partition| partition.ownership == ownership)
     }
 
     /// The ownership of a partition whose journal is still followed.
     fn readable(&self, id: PartitionId) -> Option<Ownership> {
-        self.by_id.get(&id).copied().filter(|it| self.slots[it.slot as usize].leaving != Some(Leaving::Lost))
+        self.by_id.get(&id).copied().filter(|it| self.slots[it.slot()].leaving != Some(Leaving::Lost))
     }
 
     /// Whether a record still waits for this time.
@@ -176,7 +176,7 @@ impl Partitions {
     }
 
     fn assigned(&self) -> impl Iterator<Item = &Partition> {
-        self.by_id.values().map(|ownership| &self.slots[ownership.slot as usize])
+        self.by_id.values().map(|ownership| &self.slots[ownership.slot()])
     }
 
     fn iter_mut(&mut self) -> impl Iterator<Item = &mut Partition> {
@@ -186,7 +186,7 @@ impl Partitions {
     fn insert(&mut self, create: impl FnOnce(Ownership) -> Partition) -> &mut Partition {
         self.serial += 1;
         let slot = self.slots.vacant_entry();
-        let ownership = Ownership { slot: slot.key() as u32, serial: self.serial };
+        let ownership = Ownership::new(slot.key(), self.serial);
         let partition = slot.insert(create(ownership));
         if partition.lease().is_none() {
             self.by_id.insert(partition.id, ownership);
@@ -195,7 +195,7 @@ impl Partitions {
     }
 
     fn remove(&mut self, ownership: Ownership) -> Partition {
-        let partition = self.slots.remove(ownership.slot as usize);
+        let partition = self.slots.remove(ownership.slot());
         if partition.lease().is_none() {
             self.by_id.remove(&partition.id);
         }

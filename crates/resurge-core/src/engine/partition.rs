@@ -207,17 +207,19 @@ impl Partition {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn delivery(&self, index: u32, attempt: u32) -> Delivery {
         let Entry { record, other_source, .. } = &self.ledger[index];
-        let delivery_count = match &self.role {
-            Role::Source => 0,
-            Role::Lease(lease) => lease.delivery_count,
-            Role::Inbox(inbox) => return inbox.delivery(record, attempt),
-            Role::Tier(tier) => return tier.reader.delivery(self.id, record, attempt),
+        let own = || (other_source.as_ref().unwrap_or(&self.source).clone(), record.clone());
+        // Taken apart, or every delivery would be built in memory and read back, which stalls the processor.
+        let parts = |it: Delivery| ((it.source, it.record), it.delivery_count);
+        let ((source, record), delivery_count) = match &self.role {
+            Role::Source => (own(), 0),
+            Role::Lease(lease) => (own(), lease.delivery_count),
+            Role::Inbox(inbox) => parts(inbox.delivery(record, attempt)),
+            Role::Tier(tier) => parts(tier.reader.delivery(self.id, record, attempt)),
         };
-        let source = other_source.as_ref().unwrap_or(&self.source).clone();
-        Delivery { source, record: record.clone(), attempt, delivery_count }
+        Delivery { source, record, attempt, delivery_count }
     }
 
     /// Where an entry's record is in its source.

@@ -95,6 +95,33 @@ enum Pending {
     Batch(BatchFuture, u32),
 }
 
+impl Pending {
+    /// Once it is ready, its outcome is in `ended`: returning one would copy it several times.
+    #[inline(always)]
+    fn poll(&mut self, id: CallId, waker: &Waker, common: &Common, ended: &mut Vec<(CallId, Outcome)>) -> Poll<()> {
+        let context = &mut Context::from_waker(waker);
+        let poll = || match self {
+            Self::Single(future) => future.as_mut().poll(context).map(|result| match result {
+                Ok(outputs) if outputs.is_empty() => ended.push((id, Outcome::Handled(Vec::new()))),
+                result => ended.push((id, common.outcome(result))),
+            }),
+            Self::Batch(future, size) => {
+                future.as_mut().poll(context).map(|result| ended.push((id, common.batch_outcome(result, *size))))
+            }
+        };
+        catch_unwind(AssertUnwindSafe(poll)).unwrap_or_else(|panic| {
+            ended.push((id, panicked(panic).into()));
+            Poll::Ready(())
+        })
+    }
+
+    /// Dropping it runs the user's code too.
+    #[inline(always)]
+    fn discard(self) {
+        catch_unwind(AssertUnwindSafe(|| drop(self))).ok();
+    }
+}
+
 struct Signal {
     slot: usize,
     is_queued: AtomicBool,
@@ -164,7 +191,12 @@ impl Worker {
 
     fn read_inbox(&mut self) {
         let mut inbox = lock(&self.mailbox.inbox);
-        self.unstarted.extend(inbox.calls.drain(..));
+        if self.unstarted.is_empty() {
+            // Trading the buffers copies no call.
+            inbox.calls = std::mem::replace(&mut self.unstarted, std::mem::take(&mut inbox.calls).into()).into();
+        } else {
+            self.unstarted.extend(inbox.calls.drain(..));
+        }
         self.woken.extend(inbox.woken.drain(..));
         let cancelled = std::mem::take(&mut inbox.cancelled);
         drop(inbox);
@@ -178,7 +210,7 @@ impl Worker {
         self.unstarted.retain(|call| !is_cancelled(call.id));
         for slot in 0..self.slots.len() {
             if self.slots[slot].running.as_ref().is_some_and(|running| is_cancelled(running.id)) {
-                self.end(slot, Outcome::Cancelled);
+                self.cut_short(slot, Outcome::Cancelled);
             }
         }
     }
@@ -213,51 +245,50 @@ impl Worker {
             Kind::Single(call) => call(delivery).map(Pending::Single),
             Kind::Batch(call) => Ok(Pending::Batch(call(delivery, rest), size)),
         };
-        let future = match catch_unwind(AssertUnwindSafe(begin)) {
+        let mut future = match catch_unwind(AssertUnwindSafe(begin)) {
             Ok(Ok(future)) => future,
             Ok(Err(raised)) => return self.ended.push((id, self.common.outcome(Err(raised)))),
             Err(panic) => return self.ended.push((id, panicked(panic).into())),
         };
-        let slot = self.free.pop().unwrap_or_else(|| self.add_slot());
-        self.slots[slot].running = Some(Running { id, future, limit: None });
-        self.poll_slot(slot);
-        // A call that ended at once needs no clock.
-        if let (Some(running), Some(timeout)) = (&mut self.slots[slot].running, timeout) {
-            let deadline = Instant::now() + timeout;
-            running.limit = Some((deadline, timeout));
-            self.set_timer(deadline);
+        if self.free.is_empty() {
+            self.add_slot();
         }
+        // A call that ends at once only borrows a slot's waker, and needs no clock.
+        let slot = self.free[self.free.len() - 1];
+        if future.poll(id, &self.slots[slot].waker, &self.common, &mut self.ended).is_ready() {
+            return future.discard();
+        }
+        let limit = timeout.map(|timeout| (Instant::now() + timeout, timeout));
+        limit.into_iter().for_each(|(deadline, _)| self.set_timer(deadline));
+        self.free.pop();
+        self.slots[slot].running = Some(Running { id, future, limit });
     }
 
-    fn add_slot(&mut self) -> usize {
+    fn add_slot(&mut self) {
         let slot = self.slots.len();
         let signal = Arc::new(Signal { slot, is_queued: AtomicBool::new(false), mailbox: self.mailbox.clone() });
         self.slots.push(Slot { waker: signal.clone().into(), signal, running: None });
-        slot
+        self.free.push(slot);
     }
 
     #[inline]
     fn poll_slot(&mut self, slot: usize) {
         let Slot { waker, running: Some(running), .. } = &mut self.slots[slot] else { return };
-        let context = &mut Context::from_waker(waker);
-        let poll = || match &mut running.future {
-            Pending::Single(future) => future.as_mut().poll(context).map(|result| self.common.outcome(result)),
-            Pending::Batch(future, size) => {
-                future.as_mut().poll(context).map(|result| self.common.batch_outcome(result, *size))
-            }
-        };
-        match catch_unwind(AssertUnwindSafe(poll)) {
-            Ok(Poll::Pending) => {}
-            Ok(Poll::Ready(outcome)) => self.end(slot, outcome),
-            Err(panic) => self.end(slot, panicked(panic).into()),
+        if running.future.poll(running.id, waker, &self.common, &mut self.ended).is_ready() {
+            self.vacate(slot);
         }
     }
 
     #[inline]
-    fn end(&mut self, slot: usize, outcome: Outcome) {
-        if let Some(Running { id, future, .. }) = self.slots[slot].running.take() {
-            catch_unwind(AssertUnwindSafe(|| drop(future))).ok();
-            self.free.push(slot);
+    fn vacate(&mut self, slot: usize) -> Option<CallId> {
+        let Running { id, future, .. } = self.slots[slot].running.take()?;
+        future.discard();
+        self.free.push(slot);
+        Some(id)
+    }
+
+    fn cut_short(&mut self, slot: usize, outcome: Outcome) {
+        if let Some(id) = self.vacate(slot) {
             self.ended.push((id, outcome));
         }
     }
@@ -278,7 +309,7 @@ impl Worker {
             if deadline > now || self.slots[slot].signal.is_queued.load(Ordering::Acquire) && now < deadline + timeout {
                 self.set_timer(deadline.max(now + Duration::from_millis(1)));
             } else {
-                self.end(slot, Failure::timeout(timeout).into());
+                self.cut_short(slot, Failure::timeout(timeout).into());
             }
         }
     }

@@ -46,7 +46,7 @@ impl Workers {
     }
 
     /// Queues a call. It starts after [`Workers::flush`].
-    #[inline]
+    #[inline(always)]
     pub fn start(&mut self, call: Call) {
         if self.allowance == 0
             || (self.batch.is_empty() && self.workers[self.current].0.is_busy.load(Ordering::Relaxed))
@@ -71,7 +71,10 @@ impl Workers {
         if !self.batch.is_empty() {
             let mailbox = &self.workers[self.current].0;
             mailbox.unended.fetch_add(self.batch.len(), Ordering::Relaxed);
-            lock(&mailbox.inbox).calls.append(&mut self.batch);
+            match &mut lock(&mailbox.inbox).calls {
+                calls if calls.is_empty() => std::mem::swap(calls, &mut self.batch),
+                calls => calls.append(&mut self.batch),
+            }
             mailbox.waker.wake();
         }
     }

@@ -120,6 +120,8 @@ pub struct Index {
     lanes: HashTable<u32>,
     /// The heads that are away, by their due times. An item is stale if its slot has changed since.
     agenda: BinaryHeap<Reverse<(u32, u32)>>,
+    /// No head that it has seen waits beyond this, so their followers don't either.
+    pub latest_due: Time,
     epoch: Time,
 }
 
@@ -129,7 +131,7 @@ fn hash(slots: &Pages<Slot>, slot: u32) -> u64 {
 
 impl Index {
     pub fn new(epoch: Time) -> Self {
-        Self { slots: Pages::new(), lanes: HashTable::new(), agenda: BinaryHeap::new(), epoch }
+        Self { slots: Pages::new(), lanes: HashTable::new(), agenda: BinaryHeap::new(), latest_due: epoch, epoch }
     }
 
     pub fn insert(&mut self, slot: Slot) -> u32 {
@@ -176,6 +178,7 @@ impl Index {
 
     /// Notes when a head that is away is needed.
     pub fn put_on_agenda(&mut self, slot: u32) {
+        self.latest_due = self.latest_due.max(self[slot].due);
         self.agenda.push(Reverse((self.step(self[slot].due), slot)));
     }
 

@@ -193,10 +193,12 @@ impl Partition {
         }
         let (due, cost, attempts) =
             (self.ledger[entry].due(), self.ledger[entry].cost(), self.ledger[entry].attempts());
+        self.journal.index.latest_due = self.journal.index.latest_due.max(due);
         // What may stay for long gets only part of the room, so that there is always some for what falls due.
         let eighths = match turn {
             Turn::Head if due <= now + HORIZON => 8,
             Turn::Head => 1,
+            _ if self.journal.index.latest_due <= now + HORIZON => 8,
             _ => 5,
         };
         if memory.may_keep(self.journal.loaded, eighths) {
