@@ -5,10 +5,11 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use resurge::{Failure, GroupType, Guarantee, Handler, OrVerdict, Output, Record, Settings, Verdict};
+use resurge::{Failure, GroupType, Guarantee, Handler, Layout, OrVerdict, Output, Record, Settings, Verdict};
 use tokio::sync::Notify;
 
 use crate::run::{Job, Mark, Run, new_group};
+use crate::timer::Timer;
 use crate::workloads::{FLAKY_WAIT, Workload};
 
 #[derive(Default)]
@@ -17,7 +18,7 @@ pub struct Meter {
     ended: AtomicU64,
     marks: [OnceLock<Mark>; 2],
     pub done: Notify,
-    /// A sample, since a timer overshoots and the bound assumes that it doesn't.
+    /// A sample, since the bound assumes that a call takes no longer than it should.
     call_times: Mutex<Vec<Duration>>,
 }
 
@@ -59,6 +60,7 @@ pub fn wait_one_second(settings: &mut Settings) {
 pub fn run(job: &Job) -> Result<Run> {
     let meter = Meter::leaked(job);
     let (call_time, emits) = (job.call_time(), matches!(job.workload, Workload::ExactlyOnce | Workload::AtLeastOnce));
+    let timer = Timer::leaked(call_time);
     let handler = match job.workload {
         Workload::Storm => {
             Handler::new(async |_: Record| Err::<(), _>("the record is invalid").or_verdict(Verdict::Invalid))
@@ -66,18 +68,18 @@ pub fn run(job: &Job) -> Result<Run> {
         Workload::Io | Workload::Share if !call_time.is_zero() => Handler::new(move |record: Record| async move {
             let start = (record.offset() % 1000 == 0).then(Instant::now);
             drop(record);
-            tokio::time::sleep(call_time).await;
+            timer.wait().await;
             start.into_iter().for_each(|start| meter.call_times.lock().expect("no call panics").push(start.elapsed()));
             meter.count()
         }),
-        Workload::Flaky => {
+        Workload::Flaky | Workload::Tiered => {
             Handler::new(move |record: Record| async move { flaky(&record).map(|()| drop(meter.count())) })
         }
         _ if emits => {
             let topic: &Arc<str> = Box::leak(Box::new(job.output_topic().into()));
             Handler::new(move |record: Record| async move {
                 if !call_time.is_zero() {
-                    tokio::time::sleep(call_time).await;
+                    timer.wait().await;
                 }
                 let (key, value) = (record.key().unwrap_or_default(), record.bytes().unwrap_or_default());
                 meter.count().map(|()| Output::to(topic.clone()).key(key).value(value))
@@ -93,6 +95,8 @@ pub fn run(job: &Job) -> Result<Run> {
         .settings(|settings| {
             if job.workload == Workload::Share {
                 (settings.group_type, settings.ordering) = (GroupType::Share, resurge::Ordering::None);
+            } else if job.workload == Workload::Tiered {
+                (settings.retry.layout, settings.ordering) = (Some(Layout::Spring), resurge::Ordering::None);
             }
         })
         .topic_handler(&job.topic, handler)
@@ -112,6 +116,7 @@ pub fn run(job: &Job) -> Result<Run> {
     let mean = times.iter().sum::<Duration>().checked_div(times.len() as u32);
     let setting = mean.map(|mean| format!("calls took {mean:.1?}")).unwrap_or_default();
     let run = meter.run();
-    let last_wait = if job.workload == Workload::Flaky { FLAKY_WAIT.as_secs_f64() } else { 0.0 };
+    let last_wait =
+        if matches!(job.workload, Workload::Flaky | Workload::Tiered) { FLAKY_WAIT.as_secs_f64() } else { 0.0 };
     Ok(Run { setting, seconds: run.seconds - last_wait, ..run })
 }

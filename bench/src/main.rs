@@ -4,6 +4,7 @@
 mod allocator;
 mod bare;
 mod binary;
+mod chart;
 mod console;
 mod data;
 mod dlt;
@@ -16,6 +17,7 @@ mod server;
 mod share;
 mod soak;
 mod steady;
+mod timer;
 mod workloads;
 
 use anyhow::Result;
@@ -59,6 +61,8 @@ enum Part {
         #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u64).range(1..=1440))]
         minutes: u64,
     },
+    /// Draw what --json has printed, from stdin, as SVG
+    Chart,
     #[command(hide = true)]
     Member(Job),
     #[command(hide = true)]
@@ -99,6 +103,7 @@ fn main() -> Result<()> {
         Some(Part::Steady(job)) => return steady::consume(&job)?.print(),
         Some(Part::Park(job)) => return parked::park(&job),
         Some(Part::Restore(job)) => return parked::restore(&job)?.print(),
+        Some(Part::Chart) => return chart::draw(),
         Some(Part::Server) => return server::serve(),
         Some(Part::Member(job)) => return soak::member(&job),
         Some(Part::Soak { minutes }) => {

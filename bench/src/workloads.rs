@@ -57,6 +57,9 @@ pub enum Workload {
     /// The same without transactions.
     #[value(hide = true)]
     AtLeastOnce,
+    /// `flaky` under Spring's layout.
+    #[value(hide = true)]
+    Tiered,
     /// A share group; an empty handler, and one of 10 ms
     Share,
     /// The binary, to a trivial local server
@@ -116,6 +119,7 @@ enum Variant {
     Redrive,
     Trickle,
     Console,
+    Tiers,
 }
 
 pub struct Case {
@@ -174,6 +178,7 @@ impl Workload {
             Self::Storm => vec![case(size, 64, 1_000_000, &[(Throughput, Spring, 10.0), (Throughput, Bare, 0.7)])],
             Self::Flaky => vec![
                 case(size, 256, 8_000_000, &[(Throughput, Spring, 5.0), (Throughput, Clean, 0.8)]),
+                Case { variant: Variant::Tiers, ..case(size, 256, 8_000_000, &[(Throughput, Spring, 5.0)]) },
                 Case { variant: Variant::SteadyRate, ..case(100, 256, 100_000, &[(Latency, Clean, 0.5)]) },
             ],
             Self::Parked => {
@@ -196,7 +201,7 @@ impl Workload {
                 let targets = [(Memory, Spring, 5.0), (Latency, Spring, 1.0), (Idle, Bound, 1.0)];
                 vec![Case { variant: Variant::Trickle, ..case(100, 64, 20_000, &targets) }]
             }
-            Self::AtLeastOnce => Vec::new(),
+            Self::AtLeastOnce | Self::Tiered => Vec::new(),
             Self::Http => vec![
                 case(size, 64, 500_000, &[(Throughput, Wrk, 0.7)]),
                 Case { variant: Variant::Batches, ..case(size, 64, 2_000_000, &[(Throughput, Single, 5.0)]) },
@@ -238,6 +243,7 @@ impl Case {
             ", redrive",
             ", 1,000 a second",
             ", console",
+            ", Spring's layout",
         ][self.variant as usize];
         let mut report = Report::new(&job, shape, (self.size, variant), self.targets.clone());
         let keys = match workload {
@@ -309,6 +315,9 @@ impl Case {
                 self.run(Contestant::Resurge, &Job { workload: Workload::Clean, ..job.clone() }, shape, topics)
             }
             (Contestant::AtLeastOnce, _) => Job { workload: Workload::AtLeastOnce, ..job.clone() }.run_part("library"),
+            (Contestant::Resurge, _) if self.variant == Variant::Tiers => {
+                Job { workload: Workload::Tiered, ..job.clone() }.run_part("library")
+            }
             (Contestant::Resurge, _) if self.per_second().is_some() => steadily(job.part("steady")?),
             (Contestant::Resurge, _) if self.variant == Variant::Batches => one(binary::over_http(job, BATCH)),
             (Contestant::Resurge, Workload::Http) | (Contestant::Single, _) => one(binary::over_http(job, 1)),
