@@ -9,7 +9,7 @@ use base64::engine::general_purpose::STANDARD;
 use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressStyle};
 use resurge::Header;
-use resurge::operate::{Payload, Progress};
+use resurge::operate::{Outcomes, Payload, Progress, Receipt, Redriven};
 use resurge::time::{Human, Time};
 use resurge::wire::json::{escape_controls, is_unprintable};
 use serde::Serialize;
@@ -74,6 +74,24 @@ pub fn start_of(all: Option<&[u8]>, width: usize) -> String {
 /// So many of a thing.
 pub fn count(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// What has become of an order.
+pub fn receipt(Receipt { confirmed, .. }: &Receipt) -> String {
+    match confirmed.is_empty() {
+        true => "The order is stored.".to_owned(),
+        false => format!("Done. It is confirmed by {}.", text(&confirmed.join(", "))),
+    }
+}
+
+/// What has become of a redrive's records.
+pub fn redriven(Redriven { sent, outcomes, .. }: Redriven) -> String {
+    let Some(Outcomes { succeeded, failed_again, held, saved, pending, .. }) = outcomes else {
+        return format!("Sent {sent}.");
+    };
+    let rest = [(held, "held"), (saved, "saved and skipped"), (pending, "yet to end")];
+    let rest = String::from_iter(rest.iter().filter(|it| it.0 > 0).map(|(count, words)| format!(", {count} {words}")));
+    format!("Sent {sent}: {succeeded} succeeded, {failed_again} failed again{rest}.")
 }
 
 /// A time in epoch milliseconds, as so long before now.

@@ -186,6 +186,10 @@ impl Overrides {
     /// The file's settings with these on top. The default file may be missing if the brokers are given here.
     pub fn load(self, file: &FileOption) -> Result<Config, ConfigError> {
         let needs_file = file.config.is_some() || self.brokers.is_none() || file.path().exists();
+        if needs_file && file.config.is_none() && !file.path().exists() {
+            let help = "write one with `resurge init`, name it with --config, or give --brokers, --group and --topic";
+            return Err(ConfigError::plain("there is no resurge.toml here", help));
+        }
         Ok(self.on_top_of(if needs_file { Config::from_file(file.path())? } else { Config::default() }))
     }
 

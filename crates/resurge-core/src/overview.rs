@@ -12,7 +12,7 @@ use crate::engine::{Delayed, PartitionId, PartitionStatus, Status};
 use crate::letters::Tally;
 use crate::plan::Plan;
 use crate::progress::{ProgressMap, Standing};
-use crate::settings::Start;
+use crate::settings::{CLIENT_ID, Start};
 use crate::time::{Human, Time};
 
 /// How often a member reports.
@@ -73,6 +73,21 @@ pub struct Evidence {
     pub reports: Vec<Report>,
     /// For partitions that no member reports on: how many records the retry topic has, and the oldest.
     pub parked: BTreeMap<PartitionId, (usize, Vec<Delayed>)>,
+    /// What [`stranger`] says of each of the plan's groups that has one, by its index.
+    pub strangers: BTreeMap<usize, String>,
+}
+
+/// If a group has a member that isn't resurge, says so and what to do. Each comes as its client id and its host.
+pub fn stranger(plan: &Plan, group: &str, members: &[(String, String)]) -> Option<String> {
+    // A client id of the user's own may differ for each member, so only Java's default then gives a stranger away.
+    let is_named = plan.settings.kafka.contains_key("client.id");
+    let is_stranger = |id: &str| if is_named { id.starts_with(&format!("consumer-{group}-")) } else { id != CLIENT_ID };
+    let (id, host) = members.iter().find(|(id, _)| is_stranger(id))?;
+    Some(format!(
+        "the group {group} has a member that doesn't look like resurge, {id:?} at {:?}; stop it before resurge runs, \
+         since it takes partitions without their parked records",
+        host.trim_start_matches('/')
+    ))
 }
 
 /// One partition's part of an [`Overview`].
@@ -172,6 +187,12 @@ impl Evidence {
     /// Whether any member runs, as far as Kafka shows.
     pub fn has_members(&self, now: Time) -> bool {
         self.members(now).next().is_some() || self.bounds.keys().any(|&id| self.is_in_silent_use(id, now))
+    }
+
+    /// Whether there is a partition that no member reports on.
+    pub fn has_unowned(&self, plan: &Plan, now: Time) -> bool {
+        let is_owned = |id: &PartitionId| plan.owned_topic(id.topic).and_then(|it| self.owner(it, id.partition, now));
+        self.bounds.keys().any(|id| is_owned(id).is_none())
     }
 
     /// Whether a member runs, and no whole topic is paused.
@@ -301,6 +322,10 @@ impl Overview {
                         _ => (if it.lag > Some(0) { Condition::Working } else { Condition::Idle }, None),
                     };
                 }
+                None if let Some(cause) = evidence.strangers.get(&plan.group_of(id.topic)) => {
+                    (it.state, it.cause) =
+                        (if has_members { Condition::Stuck } else { Condition::Dead }, Some(cause.clone()));
+                }
                 None if has_members => {
                     let cause = "no member has it yet; after a kill that takes session.timeout.ms";
                     (it.state, it.cause) = (Condition::Slow, Some(format!("{}/{}: {cause}", it.topic, it.partition)));
@@ -379,7 +404,7 @@ impl Overview {
         if self.state >= Condition::Outage {
             say("doctor", "checks Kafka, the permissions and the handler");
         }
-        if self.state == Condition::Dead {
+        if self.state == Condition::Dead && evidence.strangers.is_empty() {
             say("run", "starts a member; if one runs, its log says what is wrong");
         }
         if !self.pauses.is_empty() || is_over_limit {
@@ -394,7 +419,7 @@ impl Overview {
             if self.state != Condition::Dead {
                 say(&format!("retry-now {position}"), "calls it again at once");
             }
-            say(&format!("skip {position}"), "dead-letters it, so that its key goes on");
+            say(&format!("skip {position}"), "dead-letters it, so that nothing waits for it");
         }
         if self.dead_letters.is_none_or(|tally| tally.open + tally.failed_again > 0) {
             say("dlt summary", "shows the dead letters by cause");

@@ -25,6 +25,9 @@ pub const INVALID_ERRORS: [&str; 10] = [
 /// Waits that use no attempt last at least this long, so that a delay of zero is no hot loop.
 const FREE_WAIT_MIN: Duration = Duration::from_millis(10);
 
+/// Where the delays are shorter than that, the wait doubles up to this, or a service that is down would be hammered.
+const FREE_WAIT_GROWN: Duration = Duration::from_secs(1);
+
 /// What happens to one topic's failures.
 #[derive(Clone, Debug)]
 pub struct Policy {
@@ -166,7 +169,9 @@ impl Policy {
 
     /// The longest wait that this policy can ask for.
     pub fn longest_wait(&self) -> Duration {
-        self.ladders().map(|ladder| ladder.max.max(ladder.deadline)).fold(FREE_WAIT_MIN, Duration::max)
+        let longest =
+            |ladder: &Ladder| ladder.max.max(ladder.deadline).max(ladder.least_free_wait(History::BACKOFFS_MAX));
+        self.ladders().map(longest).fold(FREE_WAIT_MIN, Duration::max)
     }
 }
 
@@ -253,7 +258,7 @@ impl Ladder {
                 }
                 let wait = match after {
                     Some(asked) if verdict == Verdict::Later => asked.min(left),
-                    _ => self.back_off(after, history, draw),
+                    _ => self.least_free_wait(history.backoffs).max(self.back_off(after, history, draw)),
                 };
                 Step::Wait(wait.max(FREE_WAIT_MIN))
             }
@@ -283,6 +288,11 @@ impl Ladder {
         let asked = after.filter(|wait| verdict == Verdict::Later && !wait.is_zero());
         let wait = asked.map_or_else(|| self.back_off(after, &mut { *history }, draw), |wait| wait.min(self.deadline));
         wait.max(FREE_WAIT_MIN)
+    }
+
+    fn least_free_wait(&self, backoffs: u8) -> Duration {
+        let grown = FREE_WAIT_MIN.saturating_mul(2_u32.saturating_pow(backoffs.into())).min(FREE_WAIT_GROWN);
+        if self.delay(History::BACKOFFS_MAX.into()) < FREE_WAIT_MIN { grown } else { FREE_WAIT_MIN }
     }
 
     fn back_off_attempt(&self, after: Option<Duration>, history: &mut History, draw: f64) -> Duration {

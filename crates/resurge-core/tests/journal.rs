@@ -21,7 +21,7 @@ fn stored(entry: &[u8]) -> Payload {
     Payload::new(Some(b"key"), None, &headers)
 }
 
-fn samples(now: u64) -> [Entry<'static>; 11] {
+fn samples(now: u64) -> [Entry<'static>; 12] {
     let stamp = |sequence| Stamp { claim: 10, sequence };
     let history = History { attempts: 3, immediates: 2, backoffs: 1, ..History::new(Time::from_millis(now - 5000)) };
     let suspect =
@@ -41,6 +41,7 @@ fn samples(now: u64) -> [Entry<'static>; 11] {
         Request { addressee: 9, stand_in: None, withdraws: None, partition: 3, delivery_count: 2, parked: untried };
     let waiting = Parked { replaces: None, errors, ..failed(history, Standing::Due(Time::from_millis(now + 1500))) };
     let redrive = Some(Redrive { count: 2, run: 5, partition: 3, first_failure: 1000, first_error: "HTTP 422" });
+    let drained = redrive.map(|redrive| Redrive { count: 0, ..redrive });
     [
         Entry::Claim { nonce: 77, topic: "orders", group: "billing\tteam" },
         Entry::Parked(stamp(0), untried),
@@ -56,11 +57,12 @@ fn samples(now: u64) -> [Entry<'static>; 11] {
             stamp(5),
             Parked { redrive, ..failed(history, Standing::GivenUp { reason: Reason::Operator, rule: None }) },
         ),
+        Entry::Request(Request { delivery_count: 0, parked: Parked { redrive: drained, ..waiting }, ..request }),
     ]
 }
 
 /// Retry topics hold these, so every later release must read them.
-const VERSION_1: [&str; 11] = [
+const VERSION_1: [&str; 12] = [
     "1\tclaim\t77\torders\tbilling\tteam",
     "1\tparked\t10\t0\t-\t14445850111222333444\t42\t-1",
     "1\tparked\t10\t1\t11\t14445850111222333444\t42\t-1\t1798761600000000\t3\t2\t1\t1798761595000000\t0\tdue\t1798761601500000\tTimeout\tHTTP 500\t1\tthe bank is slow",
@@ -72,6 +74,7 @@ const VERSION_1: [&str; 11] = [
     "1\twithdrawal\t88",
     "1\trequest\t9\t-\t-\t3\t0\t-\t14445850111222333444\t42\t-1\tredrive\t2\t5\t3\t1000\tHTTP 422",
     "1\tparked\t10\t5\t11\t14445850111222333444\t42\t-1\tredrive\t2\t5\t3\t1000\tHTTP 422\t1798761600000000\t3\t2\t1\t1798761595000000\t0\toperator\t-",
+    "1\trequest\t9\t-\t-\t3\t0\t-\t14445850111222333444\t42\t-1\tredrive\t0\t5\t3\t1000\tHTTP 422\t1798761600000000\t3\t2\t1\t1798761595000000\t0\tdue\t1798761601500000\tTimeout\tHTTP 500\t1\tthe bank is slow",
 ];
 
 #[test]

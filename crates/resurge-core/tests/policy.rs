@@ -59,7 +59,9 @@ fn an_asked_wait_is_the_least_up_to_max_or_for_later_up_to_the_deadline() {
 fn a_wait_that_uses_no_attempt_is_never_a_hot_loop() {
     let (waits, _) =
         climb(Retry::default().initial(Duration::ZERO), [(Verdict::Unavailable, None), (Verdict::Later, Some(0))]);
-    assert_eq!(waits, [10, 10]);
+    assert_eq!(waits, [10, 20]);
+    let (waits, _) = climb(Retry::default().initial(Duration::ZERO), [(Verdict::Unavailable, None); 9]);
+    assert_eq!(waits[5..], [320, 640, 1000, 1000]);
 }
 
 #[test]

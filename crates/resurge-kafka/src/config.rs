@@ -6,7 +6,7 @@ use std::time::Duration;
 use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
 use resurge_core::engine::Reading;
-use resurge_core::settings::Settings;
+use resurge_core::settings::{CLIENT_ID, Settings};
 
 use crate::Error;
 
@@ -88,7 +88,7 @@ impl Config {
 
     fn with_defaults(&self, defaults: &[(&str, &str)]) -> ClientConfig {
         let mut config = ClientConfig::new();
-        config.set("client.id", "resurge").set("socket.keepalive.enable", "true");
+        config.set("client.id", CLIENT_ID).set("socket.keepalive.enable", "true");
         // librdkafka's 10 s would let a broker that is back go unnoticed for long.
         config.set("reconnect.backoff.max.ms", "2000");
         // New partitions and recreated topics are noticed through this, every 5 minutes by default.

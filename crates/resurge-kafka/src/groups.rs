@@ -12,6 +12,10 @@ use crate::lookup::TIMEOUT;
 use crate::native::{self, NO_ERROR, PartitionList, read_error, slice, string, take_error};
 use crate::{Error, Lookup};
 
+/// If librdkafka times out a request for a group's coordinator and then finds it, it uses freed memory. So such a
+/// request gets the longest limit there is, an hour, and only our wait for it ends.
+const COORDINATOR_MILLIS: i32 = 3_600_000;
+
 fn c_string(text: &str) -> Result<CString, Error> {
     CString::new(text).map_err(|_| Error::new(Code::RD_KAFKA_RESP_ERR__INVALID_ARG, None))
 }
@@ -113,9 +117,7 @@ impl Lookup {
         // SAFETY: the client, the options, the queue and the name are live. The event is the answer, and owns its list.
         let list = unsafe {
             let event = native::ask(client, TIMEOUT / 2, |options, queue| {
-                // If librdkafka times this out and then finds the coordinator, it uses freed memory. So it gets the
-                // longest limit there is, an hour, and only our wait for it ends.
-                sys::rd_kafka_AdminOptions_set_request_timeout(options, 3_600_000, ptr::null_mut(), 0);
+                sys::rd_kafka_AdminOptions_set_request_timeout(options, COORDINATOR_MILLIS, ptr::null_mut(), 0);
                 let mut request = sys::rd_kafka_ListConsumerGroupOffsets_new(name.as_ptr(), ptr::null());
                 sys::rd_kafka_ListConsumerGroupOffsets(client.native_ptr(), &mut request, 1, options, queue);
                 sys::rd_kafka_ListConsumerGroupOffsets_destroy(request);
@@ -131,6 +133,28 @@ impl Lookup {
             (listed.topic.to_string_lossy().into_owned(), listed.partition, commit)
         });
         Ok(commits.collect())
+    }
+
+    /// The client id and the host of each member of a consumer group.
+    pub fn members(&self, group: &str) -> Result<Vec<(String, String)>, Error> {
+        let (name, client, mut count) = (c_string(group)?, &self.0.client, 0);
+        // SAFETY: the client, the options, the queue and the name are live. The event is the answer, and owns the rest.
+        unsafe {
+            let event = native::ask(client, TIMEOUT / 2, |options, queue| {
+                sys::rd_kafka_AdminOptions_set_request_timeout(options, COORDINATOR_MILLIS, ptr::null_mut(), 0);
+                sys::rd_kafka_DescribeConsumerGroups(client.native_ptr(), &mut name.as_ptr(), 1, options, queue);
+            })?;
+            let result = sys::rd_kafka_event_DescribeConsumerGroups_result(event.ptr());
+            let groups = sys::rd_kafka_DescribeConsumerGroups_result_groups(result, &mut count);
+            let group = *slice(groups, count).and_then(<[_]>::first).expect("one group was asked about");
+            read_error(sys::rd_kafka_ConsumerGroupDescription_error(group))?;
+            let read = |index| {
+                let member = sys::rd_kafka_ConsumerGroupDescription_member(group, index);
+                string(sys::rd_kafka_MemberDescription_client_id(member))
+                    .zip(string(sys::rd_kafka_MemberDescription_host(member)))
+            };
+            Ok((0..sys::rd_kafka_ConsumerGroupDescription_member_count(group)).filter_map(read).collect())
+        }
     }
 
     /// The end offset of a partition of any topic.

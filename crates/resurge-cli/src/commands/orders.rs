@@ -87,8 +87,7 @@ fn order(
             display::json(&serde_json::json!({ "plan": proposal, "executed": acting.execute, "receipt": receipt }))?
         }
         None => writeln!(out, "Nothing has changed. Add --execute to do it.")?,
-        Some(Receipt { confirmed, .. }) if confirmed.is_empty() => writeln!(out, "The order is stored.")?,
-        Some(Receipt { confirmed, .. }) => writeln!(out, "Done. It is confirmed by {}.", text(&confirmed.join(", ")))?,
+        Some(receipt) => writeln!(out, "{}", display::receipt(receipt))?,
     }
     out.flush()?;
     let Some(Receipt { silent, is_unheard, .. }) = receipt else { return Ok(()) };

@@ -67,14 +67,14 @@ fn print(out: &mut impl Write, overview: &Overview) -> io::Result<()> {
     let delayed = partitions.iter().flat_map(|partition| &partition.delayed).take(RECORDS_LISTED);
     section(
         out,
-        if is_share { "Delayed records" } else { "Records that hold up their keys" },
+        "Delayed records",
         delayed.map(|Delayed { position, attempts, reason, error, .. }| {
             let error = error.as_ref().map(|error| format!("; {error}")).unwrap_or_default();
             let attempts = display::count((*attempts).into(), "attempt");
             format!("{} ({attempts} used): {reason}{error}", position.as_deref().unwrap_or("a record"))
         }),
     )?;
-    section(out, "Latest orders", overview.orders.iter().map(ToString::to_string))?;
+    section(out, "Latest from operators", overview.orders.iter().map(ToString::to_string))?;
     section(out, "Notes", overview.notes.iter().cloned())?;
     let width = overview.next.iter().map(|(command, _)| command.len()).max().unwrap_or(0);
     section(out, "Next", overview.next.iter().map(|(command, purpose)| format!("{command:<width$}  # {purpose}")))

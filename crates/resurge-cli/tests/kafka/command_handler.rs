@@ -52,6 +52,19 @@ fn a_child_that_hangs_is_replaced_and_only_that_record_pays() {
 }
 
 #[test]
+fn an_answer_over_the_limit_fails_its_call_at_once() {
+    let topic = Topic::new(1);
+    topic.produce(["large", "small"]);
+    let script = "import sys, json\n\
+        for line in sys.stdin:\n record = json.loads(line)\n message = 'x' * (65 << 20 if record['key'] == 'large' else 1)\n \
+        print(json.dumps({'verdict': 'ok', 'id': record['id'], 'message': message}), flush=True)";
+    let _member = topic.run_with("[retry]\nattempts = 1", &format!("command = ['python3', '-c', {script:?}]"));
+    let letters = topic.assert_no_loss(0, || vec![(0, 1)]);
+    assert_eq!(summaries(&letters), ["0 exhausted 1"]);
+    assert!(letters[0].get("message").contains("larger than 64 MiB"));
+}
+
+#[test]
 fn a_child_that_never_works_is_restarted_with_backoff_and_dead_letters_nothing() {
     let topic = Topic::new(1);
     topic.produce(0..3);

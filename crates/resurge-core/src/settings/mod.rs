@@ -17,6 +17,9 @@ use crate::verdict::Verdict;
 pub use spring::{Groups, LetterHeaders, Reuse, Spring, Suffix};
 pub use units::Rate;
 
+/// The `client.id` of resurge's Kafka clients, unless the user sets one.
+pub const CLIENT_ID: &str = "resurge";
+
 /// Everything in `resurge.toml`. Limits are per process.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields, default)]

@@ -1,5 +1,6 @@
 //! Tiers that a configuration doesn't read, in which this group's records may wait.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::Hop;
@@ -18,6 +19,8 @@ pub struct Stray {
     pub name: String,
     /// The groups that Spring may have read it in: the suffixed one, and the shared one.
     pub groups: [String; 2],
+    /// Each one's commits for it, by partition, once they have been looked up.
+    pub commits: [BTreeMap<i32, ProgressMap>; 2],
     /// Which of those the configuration reads it in, if it does.
     read_in: Option<usize>,
     source: String,
@@ -43,6 +46,7 @@ impl Stray {
             (is_tier && !plan.topics.iter().any(|topic| topic.uses(name))).then(|| Self {
                 name: name.clone(),
                 groups: [format!("{group}{suffix}"), group.clone()],
+                commits: Default::default(),
                 read_in: tier.map(|tier| usize::from(tier.group == 0)),
                 source: source.to_owned(),
             })
@@ -52,8 +56,8 @@ impl Stray {
     }
 
     /// If the configuration reads it in a group that has never done so, while the other has, says what to change.
-    pub fn misread(&self, has_commits: [bool; 2]) -> Option<String> {
-        let own = self.read_in.filter(|&own| !has_commits[own] && has_commits[1 - own])?;
+    pub fn misread(&self) -> Option<String> {
+        let own = self.read_in.filter(|&own| self.commits[own].is_empty() && !self.commits[1 - own].is_empty())?;
         let (name, other, setting) = (&self.name, &self.groups[1 - own], ["shared", "suffixed"][own]);
         Some(format!(
             "the retry topic {name} has been read in the group {other}, and the group {} would call its records again; \
@@ -62,14 +66,21 @@ impl Stray {
         ))
     }
 
-    /// The offsets of a partition to look at, given its commit. There are none if the configuration reads it.
-    pub fn unread(&self, bounds: Range<i64>, commit: Option<&ProgressMap>, has_commits: bool) -> Range<i64> {
-        let first = commit.map_or(if has_commits { 0 } else { bounds.end - SAMPLE }, ProgressMap::base);
+    /// That of the group which has read furthest.
+    fn commit(&self, partition: i32) -> Option<&ProgressMap> {
+        self.commits.iter().filter_map(|commits| commits.get(&partition)).max_by_key(|map| map.end)
+    }
+
+    /// The offsets of a partition to look at. There are none if the configuration reads it.
+    pub fn unread(&self, partition: i32, bounds: Range<i64>) -> Range<i64> {
+        let has_commits = self.commits.iter().any(|commits| !commits.is_empty());
+        let first = self.commit(partition).map_or(if has_commits { 0 } else { bounds.end - SAMPLE }, ProgressMap::base);
         if self.read_in.is_some() { 0..0 } else { first.max(bounds.start)..bounds.end }
     }
 
     /// If this record waits for the group, says so and what to do.
-    pub fn strands(&self, record: &Fetched, commit: Option<&ProgressMap>) -> Option<String> {
+    pub fn strands(&self, partition: i32, record: &Fetched) -> Option<String> {
+        let commit = self.commit(partition);
         let is_ours = commit.is_some() || record.payload.header(GROUP) == Some(self.groups[1].as_bytes());
         let waits = Hop(record).origin(&self.source).is_some() && commit.is_none_or(|map| !map.covers(record.offset));
         (is_ours && waits).then(|| {

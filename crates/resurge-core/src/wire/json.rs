@@ -173,7 +173,32 @@ struct OnlyId {
     id: Option<u64>,
 }
 
+/// Notes an object's `id`, and reads no further.
+struct IdFinder<'a>(&'a mut Option<u64>);
+
+impl<'de> serde::de::Visitor<'de> for IdFinder<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: serde::de::MapAccess<'de>>(self, mut fields: A) -> Result<(), A::Error> {
+        while fields.next_key::<String>()?.is_some_and(|name| name != "id") {
+            fields.next_value::<serde::de::IgnoredAny>()?;
+        }
+        fields.next_value().map(|id| *self.0 = id)
+    }
+}
+
 impl Answer {
+    /// The failure of an answer that is over the limit. It has an id if that is in the `start` that was read.
+    pub fn too_large(start: &[u8]) -> Self {
+        let mut id = None;
+        serde::Deserializer::deserialize_map(&mut serde_json::Deserializer::from_slice(start), IdFinder(&mut id)).ok();
+        Self { id, result: Err(super::too_large()) }
+    }
+
     /// Reads an answer object. One that is malformed is a failure of the record it names, if it names any.
     ///
     /// An object with neither `verdict` nor `error` gets the verdict `implied`. Without that it is no answer at all,

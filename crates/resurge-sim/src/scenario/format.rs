@@ -180,7 +180,16 @@ pub enum Answer {
 
 impl Answer {
     pub(super) fn verdict(self) -> Option<Verdict> {
-        Verdict::ALL.get(self as usize).copied()
+        match self {
+            Self::Ok => Some(Verdict::Ok),
+            Self::Transient => Some(Verdict::Transient),
+            Self::Retry => Some(Verdict::Retry),
+            Self::Unavailable => Some(Verdict::Unavailable),
+            Self::Later => Some(Verdict::Later),
+            Self::Invalid => Some(Verdict::Invalid),
+            Self::Stop => Some(Verdict::Stop),
+            Self::Hang | Self::Kill => None,
+        }
     }
 }
 

@@ -64,6 +64,10 @@ pub fn doctor(config: &Config) -> Result<Vec<Check>, Error> {
     Ok(doctor.checks)
 }
 
+fn partitions(count: usize) -> String {
+    format!("{count} partition{}", if count == 1 { "" } else { "s" })
+}
+
 struct Doctor<'a> {
     group: &'a Group,
     checks: Vec<Check>,
@@ -80,18 +84,20 @@ impl Doctor<'_> {
         let Group { plan, cluster, .. } = self.group;
         let stranded = self.group.commits().map_err(|error| error.to_string()).and_then(|commits| {
             let stranded = commits.iter().find_map(|(&id, (map, _))| topics::stranded(plan, id, map));
-            let checked = stranded.map_or(Ok(format!("it has offsets for {} partitions", commits.len())), Err);
+            let checked = stranded.map_or(Ok(format!("it has offsets for {}", partitions(commits.len()))), Err);
             self.commits.extend(commits.into_iter().filter(|_| !plan.settings.is_share()));
             checked
         });
         self.checks.push(Check::of(format!("group {}", plan.groups[0]), stranded));
+        self.group.strangers().into_values().for_each(|detail| self.add(Grade::Warning, "members", detail));
         if let Err(error) = strays::check(&cluster.kafka, plan, cluster.lookup()) {
             self.add(Grade::Failed, "Spring's retry topics", error.to_string());
         }
         for tier in plan.tiers.iter().filter(|tier| tier.delay.is_none()) {
             let found = startup::describe_drained(cluster.lookup(), cluster.admin(), &tier.name);
-            let detail = found
-                .map(|facts| format!("{} partitions, read in the group {}", facts.partitions, plan.groups[tier.group]));
+            let detail = found.map(|facts| {
+                format!("{}, read in the group {}", partitions(facts.partitions), plan.groups[tier.group])
+            });
             self.checks.push(Check::of(format!("drained topic {}", tier.name), detail));
         }
         if !plan.settings.is_share() {
@@ -149,7 +155,7 @@ impl Doctor<'_> {
         if self.checks.len() == before {
             let kept = retention
                 .map_or("no expiry by time".to_owned(), |retention| format!("a retention of {}", Human(retention)));
-            self.add(Grade::Ok, &subject, format!("{} partitions, {kept}", facts.partitions));
+            self.add(Grade::Ok, &subject, format!("{}, {kept}", partitions(facts.partitions)));
         }
     }
 
@@ -199,7 +205,7 @@ impl Doctor<'_> {
         if self.checks.len() == before {
             let limit =
                 facts.message_bytes().map(|bytes| format!(", records of up to {bytes} bytes")).unwrap_or_default();
-            self.add(Grade::Ok, &subject, format!("{} partitions{limit}", facts.partitions));
+            self.add(Grade::Ok, &subject, format!("{}{limit}", partitions(facts.partitions)));
         }
     }
 

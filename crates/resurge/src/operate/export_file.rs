@@ -41,7 +41,9 @@ impl ExportFile {
                 .map_err(|error| faulty(error.to_string()))?
             {
                 0 => return Ok(None),
-                length if length > LINE_BYTES_MAX => return Err(faulty("the line is longer than 256 MiB".to_owned())),
+                length if length > LINE_BYTES_MAX => {
+                    return Err(faulty("the line is longer than 256 MiB; each must be one record".to_owned()));
+                }
                 _ => {}
             }
             let text = str::from_utf8(line).ok().filter(|text| !text.contains('\0'));

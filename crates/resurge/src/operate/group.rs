@@ -8,7 +8,7 @@ use resurge_core::control::{ORDERS, Order, REPORTS, Report};
 use resurge_core::engine::{Delayed, PartitionId};
 use resurge_core::journal::{Contents, Refusal, Waiting};
 use resurge_core::letters::Tally;
-use resurge_core::overview::{DELAYED_LISTED, Evidence, Overview, describe};
+use resurge_core::overview::{DELAYED_LISTED, Evidence, Overview, describe, stranger};
 use resurge_core::plan::Plan;
 use resurge_core::progress::ProgressMap;
 use resurge_core::time::Time;
@@ -79,10 +79,19 @@ impl Group {
             self.read_parked(&mut evidence)
                 .unwrap_or_else(|error| notes.push(format!("parked records are unknown: {error}")));
         }
+        if evidence.has_unowned(&self.plan, time) {
+            evidence.strangers = self.strangers();
+        }
         let letters = count_letters().inspect_err(|error| notes.push(format!("dead letters aren't counted: {error}")));
         let mut overview = Overview::of(&self.plan, &evidence, letters.ok().flatten(), time);
         overview.notes.extend(notes);
         Ok(overview)
+    }
+
+    /// It only improves a diagnosis, so a group that can't be described has none.
+    pub(super) fn strangers(&self) -> BTreeMap<usize, String> {
+        let find = |group| stranger(&self.plan, group, &self.cluster.lookup().members(group).ok()?);
+        self.plan.groups.iter().enumerate().filter_map(|(index, group)| Some((index, find(group)?))).collect()
     }
 
     fn count_letters(&self) -> Result<Tally, Error> {

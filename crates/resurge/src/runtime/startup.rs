@@ -41,7 +41,7 @@ pub(super) struct Started {
 pub(crate) fn describe_sources(plan: &Plan, lookup: &Lookup, admin: &Admin) -> Result<Vec<TopicFacts>, Error> {
     let source = |name: &String| match inspect(lookup, admin, name, PROPAGATION_LIMIT) {
         Err(error) if error.kind == ErrorKind::UnknownTopic => {
-            Err(Error::Topic(format!("the topic {name} does not exist; check `topics`, or create it")))
+            Err(Error::Topic(format!("the topic {name} does not exist; check its name, or create it")))
         }
         other => other.map_err(|error| unusable(name, "Read", &error)),
     };

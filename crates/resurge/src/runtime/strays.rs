@@ -15,8 +15,8 @@ pub(crate) fn check(config: &kafka::Config, plan: &Plan, lookup: &Lookup) -> Res
     let unchecked =
         |what: &str, error| Error::Kafka(format!("{what} can't be checked for records that wait: {error}; try again"));
     let names = lookup.topics().map_err(|error| unchecked("Spring's retry topics", error))?;
-    for stray in Stray::among(plan, &names) {
-        match inspect(config, lookup, &stray) {
+    for mut stray in Stray::among(plan, &names) {
+        match inspect(config, lookup, &mut stray) {
             Ok(None) => {}
             Ok(Some(message)) => return Err(Error::Topic(message)),
             // What this user may not read is another service's.
@@ -27,7 +27,7 @@ pub(crate) fn check(config: &kafka::Config, plan: &Plan, lookup: &Lookup) -> Res
     Ok(())
 }
 
-fn inspect(config: &kafka::Config, lookup: &Lookup, stray: &Stray) -> Result<Option<String>, kafka::Error> {
+fn inspect(config: &kafka::Config, lookup: &Lookup, stray: &mut Stray) -> Result<Option<String>, kafka::Error> {
     let commits_of = |group| match lookup.all_commits(group) {
         Err(error) if error.kind == ErrorKind::Denied => Ok(BTreeMap::new()),
         all => all.map(|all| {
@@ -35,21 +35,19 @@ fn inspect(config: &kafka::Config, lookup: &Lookup, stray: &Stray) -> Result<Opt
             own.map(|(_, partition, commit)| (partition, ProgressMap::of(&commit).0)).collect()
         }),
     };
-    let (suffixed, shared) = (commits_of(&stray.groups[0])?, commits_of(&stray.groups[1])?);
-    if let Some(message) = stray.misread([!suffixed.is_empty(), !shared.is_empty()]) {
+    stray.commits = [commits_of(&stray.groups[0])?, commits_of(&stray.groups[1])?];
+    if let Some(message) = stray.misread() {
         return Ok(Some(message));
     }
-    let commit =
-        |partition| [suffixed.get(&partition), shared.get(&partition)].into_iter().flatten().max_by_key(|map| map.end);
-    let (count, has_commits) = (lookup.describe(&stray.name)?.partitions, !(suffixed.is_empty() && shared.is_empty()));
+    let count = lookup.describe(&stray.name)?.partitions;
     let (starts, ends) =
         (lookup.offsets(&stray.name, count, Moment::Start)?, lookup.offsets(&stray.name, count, Moment::End)?);
-    let stretches = (0..).zip(starts.into_iter().zip(ends)).map(|(partition, (start, end))| {
-        (partition, stray.unread(start.unwrap_or(0)..end.unwrap_or(0), commit(partition), has_commits))
-    });
+    let stretches = (0..)
+        .zip(starts.into_iter().zip(ends))
+        .map(|(partition, (start, end))| (partition, stray.unread(partition, start.unwrap_or(0)..end.unwrap_or(0))));
     let mut scan = Scan::new(config, &stray.name, stretches)?;
     while let Some((partition, record)) = scan.next_to_end()? {
-        if let Some(message) = stray.strands(&record, commit(partition)) {
+        if let Some(message) = stray.strands(partition, &record) {
             return Ok(Some(message));
         }
     }

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use resurge::operate::{
-    Audit, DeadLetters, Ending, Group, Outcomes, Position, Progress, Proposal, Receipt, Redrive, Redriven, Scope,
-    Selection, Summary,
+    Audit, DeadLetters, Ending, Group, Position, Progress, Proposal, Receipt, Redrive, Redriven, Scope, Selection,
+    Summary,
 };
 use resurge::settings::units::parse_duration;
 use serde::{Deserialize, Serialize};
@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::Source;
 use super::filter::{Filter, field};
 use super::watch::shorten;
-use crate::display::count;
+use crate::display::{self, count};
 use crate::options;
 
 /// A redrive follows its records until they have ended, or it is stopped.
@@ -106,17 +106,13 @@ fn order(
     let proposal = propose(&group)?;
     let plan = Plan { title: proposal.command.to_string(), effects: proposal.effects.clone(), selected: None };
     let execute = move |audit| {
-        let Receipt { confirmed, silent, is_unheard, .. } = group.execute(&proposal, audit)?;
-        let text = match confirmed.is_empty() {
-            true => "The order is stored.".to_owned(),
-            false => format!("Done. It is confirmed by {}.", confirmed.join(", ")),
-        };
+        let receipt @ Receipt { silent, is_unheard, .. } = &group.execute(&proposal, audit)?;
         let remedy = "A member needs Read and Write on the control topic, which `resurge doctor` checks.";
         let problem = match silent.is_empty() {
             true => is_unheard.then(|| format!("No member has confirmed it. {remedy}")),
             false => Some(format!("{} hasn't confirmed it. It stays stored.", silent.join(", "))),
         };
-        Ok(Report { text, problem })
+        Ok(Report { text: display::receipt(receipt), problem })
     };
     Ok((plan, Box::new(execute)))
 }
@@ -145,17 +141,8 @@ fn redrive(selection: &Selection, options: Redrive, letters: DeadLetters) -> any
     Ok((plan, Box::new(execute)))
 }
 
-fn report(Redriven { sent, ending, outcomes, .. }: Redriven, is_stopped: bool) -> Report {
-    let text = outcomes.map_or(
-        format!("Sent {sent}."),
-        |Outcomes { succeeded, failed_again, held, saved, pending, .. }| {
-            let rest = [(held, "held"), (saved, "saved and skipped"), (pending, "yet to end")];
-            let rest =
-                String::from_iter(rest.iter().filter(|it| it.0 > 0).map(|(count, words)| format!(", {count} {words}")));
-            format!("Sent {sent}: {succeeded} succeeded, {failed_again} failed again{rest}.")
-        },
-    );
-    let problem = match ending {
+fn report(redriven: Redriven, is_stopped: bool) -> Report {
+    let problem = match redriven.ending {
         Ending::Complete => None,
         Ending::MostFailAgain => {
             Some("Most fail again, so it has stopped. Look at those that did, and mend the cause.")
@@ -166,7 +153,7 @@ fn report(Redriven { sent, ending, outcomes, .. }: Redriven, is_stopped: bool) -
         _ if is_stopped => Some("It was stopped. Those that were sent go on, and a new redrive takes the rest."),
         _ => Some("Another redrive has taken over. A new one sends what that leaves."),
     };
-    Report { text, problem: problem.map(str::to_owned) }
+    Report { text: display::redriven(redriven), problem: problem.map(str::to_owned) }
 }
 
 fn discard(selection: &Selection, letters: DeadLetters) -> anyhow::Result<(Plan, Execute)> {

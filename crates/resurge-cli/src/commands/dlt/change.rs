@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::bail;
-use resurge::operate::{Ending, Outcomes, Redrive, RedrivePlan, Redriven, Summary};
+use resurge::operate::{Ending, ExportFile, Redrive, RedrivePlan, Summary};
 use resurge::settings::Rate;
 use resurge::settings::units::parse_duration;
 use serde_json::json;
@@ -66,8 +66,10 @@ fn say(line: &str) -> io::Result<()> {
 pub fn redrive(file: &FileOption, arguments: Redriving) -> anyhow::Result<()> {
     let Redriving { rate, wait, to, from_file, max_redrives, force, acting, selecting } = arguments;
     let Selected { mut letters, selection, json, .. } = selecting.open(file, false)?;
+    let mut is_empty_file = false;
     if let Some(path) = from_file {
         letters = letters.from_file(&path)?;
+        is_empty_file = ExportFile::open(&path)?.read()?.is_none();
     }
     let mut options = Redrive::default();
     (options.rate, options.wait, options.to, options.max_redrives, options.force) =
@@ -76,6 +78,7 @@ pub fn redrive(file: &FileOption, arguments: Redriving) -> anyhow::Result<()> {
     if !json {
         let mut effects = if selected.tally.total > 0 { effects.clone() } else { Vec::new() };
         let other = "Only open ones are sent by default; --state failed-again, redriven or discarded takes others.";
+        let other = if is_empty_file { "The file has no records." } else { other };
         effects.extend((selected.tally.total + capped == 0 && selection.states.is_empty()).then(|| other.to_owned()));
         effects.extend(
             (*capped > 0).then(|| {
@@ -92,17 +95,7 @@ pub fn redrive(file: &FileOption, arguments: Redriving) -> anyhow::Result<()> {
             display::json(&result)?;
         }
         None => say(UNCHANGED)?,
-        Some(Redriven { sent, outcomes: None, .. }) => say(&format!("Sent {sent}."))?,
-        Some(Redriven {
-            sent, outcomes: Some(Outcomes { succeeded, failed_again, held, saved, pending, .. }), ..
-        }) => {
-            let rest = [(held, "held"), (saved, "saved and skipped"), (pending, "yet to end")]
-                .map(|(count, words)| (count > 0).then(|| format!(", {count} {words}")));
-            say(&format!(
-                "Sent {sent}: {succeeded} succeeded, {failed_again} failed again{}.",
-                String::from_iter(rest.into_iter().flatten())
-            ))?;
-        }
+        Some(done) => say(&display::redriven(done))?,
     }
     match done.map_or(Ending::Complete, |done| done.ending) {
         Ending::Complete => Ok(()),

@@ -107,7 +107,7 @@ pub fn run(file: &FileOption, command: Command) -> anyhow::Result<()> {
             .into())
         }
         Command::Show(selecting) => read::show(&selecting.open(file, true)?),
-        Command::Export(selecting) => read::export(&selecting.open(file, true)?).map(drop),
+        Command::Export(selecting) => read::export(&selecting.open(file, true)?),
         Command::Redrive(arguments) => change::redrive(file, arguments),
         Command::Discard(arguments) => change::discard(file, arguments),
     }

@@ -64,7 +64,15 @@ pub fn summary(Selected { letters, selection, dlt, json }: &Selected) -> anyhow:
     Ok(out.flush()?)
 }
 
-pub fn export(Selected { letters, selection, .. }: &Selected) -> anyhow::Result<u64> {
+pub fn export(selected: &Selected) -> anyhow::Result<()> {
+    // Not an error, since a script may export whatever is open.
+    if write_lines(selected)? == 0 {
+        writeln!(io::stderr(), "No dead letter matches; `resurge dlt summary` shows the causes.")?;
+    }
+    Ok(())
+}
+
+fn write_lines(Selected { letters, selection, .. }: &Selected) -> anyhow::Result<u64> {
     let (mut out, mut line, mut id) = (display::stdout(), Vec::new(), 0);
     letters.each(selection, |letter| {
         id += 1;
@@ -76,7 +84,7 @@ pub fn export(Selected { letters, selection, .. }: &Selected) -> anyhow::Result<
 
 pub fn list(selected @ Selected { letters, selection, json, .. }: &Selected) -> anyhow::Result<()> {
     if *json {
-        return export(selected).map(drop);
+        return write_lines(selected).map(drop);
     }
     let (mut out, mut widths) = (display::stdout(), None);
     let count = letters.each(selection, |letter @ Letter { place, payload, state, .. }| {
@@ -144,7 +152,7 @@ pub fn show(selected @ Selected { letters, selection, json, .. }: &Selected) -> 
         )?;
         anyhow::Ok(writeln!(out)?)
     };
-    let count = if *json { export(selected)? } else { letters.each(selection, print)? };
+    let count = if *json { write_lines(selected)? } else { letters.each(selection, print)? };
     out.flush()?;
     ensure!(count > 0, "no dead letter matches; `resurge dlt list` shows their positions");
     Ok(())

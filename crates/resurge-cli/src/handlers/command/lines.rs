@@ -13,6 +13,8 @@ pub(super) struct Line<'a> {
     pub bytes: &'a [u8],
     /// Whether it ended in a newline within the limit.
     pub is_whole: bool,
+    /// Whether it reached the limit without one.
+    pub is_too_long: bool,
 }
 
 impl<R: AsyncRead + Unpin> Lines<R> {
@@ -37,6 +39,10 @@ impl<R: AsyncRead + Unpin> Lines<R> {
                 break;
             }
         }
-        Some(Line { bytes: self.line.trim_ascii_end(), is_whole })
+        Some(Line {
+            bytes: self.line.trim_ascii_end(),
+            is_whole,
+            is_too_long: !is_whole && self.line.len() == self.limit,
+        })
     }
 }

@@ -174,16 +174,19 @@ impl Supervisor {
     async fn read_answers(&self, stdout: ChildStdout, answered: &mut u64) {
         let (mut lines, mut ignored) = (Lines::new(stdout, ANSWER_BYTES_MAX), 0_u64);
         while let Some(line) = lines.next().await {
-            let Answer { id, result } = Answer::parse(line.bytes, None);
-            let reply =
-                id.filter(|_| line.is_whole).and_then(|id| self.caller.state().calls.answer(self.caller.now(), id));
+            let Answer { id, result } =
+                if line.is_too_long { Answer::too_large(line.bytes) } else { Answer::parse(line.bytes, None) };
+            let reply = id
+                .filter(|_| line.is_whole || line.is_too_long)
+                .and_then(|id| self.caller.state().calls.answer(self.caller.now(), id));
             if let Some(reply) = reply {
                 *answered += 1;
                 reply.send(result).ok();
             } else if !line.bytes.is_empty() {
                 ignored += 1;
                 let cause = match id {
-                    _ if !line.is_whole => "it is cut short, or longer than 64 MiB",
+                    None if line.is_too_long => "it is longer than 64 MiB, and has no id before that; emit less",
+                    _ if !(line.is_whole || line.is_too_long) => "it is cut short",
                     Some(_) => "its id was answered before, has timed out, or was never sent",
                     None => "it is not an answer with an id and a verdict or an error; write debug output to stderr",
                 };

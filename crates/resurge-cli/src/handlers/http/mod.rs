@@ -172,7 +172,7 @@ impl Endpoint {
             return Err(wire::Response { status, verdict, error, retry_after, body: &kept }.failure(now));
         }
         if kept.len() > ANSWER_BYTES_MAX {
-            return Err(Failure::new("MalformedAnswer", "the answer is larger than 64 MiB; emit less for one record"));
+            return Err(resurge::wire::too_large());
         }
         Ok(if is_answer { kept } else { Vec::new() })
     }

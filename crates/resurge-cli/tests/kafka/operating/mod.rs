@@ -1,6 +1,7 @@
 //! Operators' commands, through the binary.
 
 mod incident;
+mod manual;
 mod monitoring;
 mod orders;
 mod redrives;

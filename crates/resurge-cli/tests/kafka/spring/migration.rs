@@ -61,6 +61,18 @@ fn what_spring_has_left_in_its_tiers_is_finished_and_its_handler_reads_our_dead_
 }
 
 #[test]
+fn a_spring_listener_that_is_still_in_the_group_is_named() {
+    let (topic, server) = (Topic::new(3), listener());
+    let (spring, ops) = (topic.spring(SPRING), topic.operator(&server, &format!("{LAYOUT}\n{BACKOFF}")));
+    topic.produce_values(0, &["ok"]);
+    eventually("Spring takes a record", || !spring.lines("call").is_empty());
+    for line in ["doctor", "status"] {
+        let (_, printed, _) = ops.try_run(line);
+        assert!(printed.contains("doesn't look like resurge") && !printed.contains("resurge run "), "{printed}");
+    }
+}
+
+#[test]
 fn spring_finishes_what_resurge_has_left_in_the_tiers() {
     let (topic, server) = (Topic::new(3), listener());
     topic.create(&topic.with_suffix("-retry-10000"), 2, &[]);

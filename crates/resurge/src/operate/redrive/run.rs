@@ -245,7 +245,7 @@ impl<'a> Run<'a> {
         log.mark(State::Redriven, marks)?;
         stored.map_err(|error| {
             let topics = Vec::from_iter(self.targets.iter().flatten().map(|it| &*it.topic)).join(" or ");
-            let first = failed.map(|place| format!(", first for {place}")).unwrap_or_default();
+            let first = failed.map(|place| format!(". It failed first for {place}")).unwrap_or_default();
             Error::Kafka(format!(
                 "{}{first}; {} were sent, and a new redrive goes on with the rest",
                 unwritable(&topics, &error),
