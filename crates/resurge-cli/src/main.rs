@@ -7,6 +7,7 @@ mod display;
 mod handlers;
 mod metrics;
 mod options;
+mod sync;
 mod web;
 mod webhook;
 
@@ -132,7 +133,9 @@ fn main() -> ExitCode {
 }
 
 fn on_runtime<T>(command: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    let runtime = tokio::runtime::Runtime::new()?;
+    // The other cores are for librdkafka's threads and the service. Calls that move between threads cost a fifth more.
+    let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
     let result = runtime.block_on(command);
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();

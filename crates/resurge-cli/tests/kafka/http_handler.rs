@@ -1,5 +1,7 @@
 //! The HTTP handler.
 
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -53,6 +55,35 @@ fn each_answer_gets_its_verdict_and_only_a_success_is_acknowledged() {
     assert_eq!(summaries(&topic.assert_no_loss(0, || vec![(0, 0), (0, 1)])), expected);
     assert_eq!((&member.status()["handled"], &member.status()["calls"]["transient"]), (&2.into(), &3.into()));
     assert!(server.calls().iter().all(|call| call.uri == "/"), "a redirect was followed");
+}
+
+#[test]
+fn a_connection_is_used_again_until_either_side_closes_it_and_that_costs_no_attempt() {
+    let (topic, listener) = (Topic::new(1), TcpListener::bind("127.0.0.1:0").unwrap());
+    let address = listener.local_addr().unwrap();
+    let member = topic.run_with("ordering = 'partition'", &format!("url = 'http://{address}?a=b'"));
+    let accept = || BufReader::new(listener.accept().unwrap().0);
+    let answer = |connection: &mut BufReader<TcpStream>, body: &str| {
+        connection.get_ref().set_read_timeout(Some(PATIENCE)).unwrap();
+        let head = Vec::from_iter(connection.lines().map(Result::unwrap).take_while(|line| !line.is_empty()));
+        connection.read_exact(&mut [0]).unwrap();
+        write!(connection.get_mut(), "HTTP/1.1 200 OK\r\n{body}").unwrap();
+        let expected = ["POST /?a=b HTTP/1.1", &format!("host: {address}"), "resurge-attempt: 1"];
+        assert!(expected.iter().all(|line| head.iter().any(|it| it == line)), "{head:?}");
+    };
+    let empty = "content-length: 0\r\n\r\n";
+    topic.produce(0..4);
+    let mut first = accept();
+    for body in [empty, "content-length: 2\r\n\r\nok", "transfer-encoding: chunked\r\n\r\n2\r\nok\r\n0\r\n\r\n", empty]
+    {
+        answer(&mut first, body);
+    }
+    eventually("they are handled", || member.status()["handled"] == 4);
+    drop(first);
+    topic.produce(0..1);
+    let mut second = accept();
+    answer(&mut second, empty);
+    assert_eq!(second.read(&mut [0]).unwrap(), 0);
 }
 
 #[test]

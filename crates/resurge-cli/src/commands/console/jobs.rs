@@ -12,9 +12,9 @@ use serde_json::{Value, json};
 
 use super::actions::{Action, Plan, Report};
 use super::filter::field;
-use super::watch::lock;
 use super::{Console, Step};
 use crate::options::short_text;
+use crate::sync::lock;
 
 /// An older plan may no longer describe the group.
 const PLAN_LIFE: Duration = Duration::from_secs(600);

@@ -1,7 +1,7 @@
 //! Keeps the status and the dead letters' summary fresh, so that open pages cost Kafka nothing more.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use resurge::operate::{Catalog, Group, Overview, Summary, audit, now};
@@ -10,6 +10,7 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::{Console, Source, Step};
+use crate::sync::lock;
 
 /// Members report this often.
 const INTERVAL: Duration = Duration::from_secs(2);
@@ -89,10 +90,6 @@ fn with_titles(overview: &Overview) -> Value {
         }
     }
     shown
-}
-
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
 impl Watch {

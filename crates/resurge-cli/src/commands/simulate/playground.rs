@@ -2,7 +2,7 @@
 
 use std::io::Write;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use axum::Router;
 use axum::body::Bytes;
@@ -65,7 +65,7 @@ impl Playground {
         loaded.scenario.fault.extend(request.faults);
         // A policy may run over, and a fault may then be put there.
         loaded.scenario.length = loaded.scenario.fault.iter().map(|it| it.at).fold(loaded.scenario.length, Ord::max);
-        let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let _turn = crate::sync::lock(&self.turn);
         Ok(serde_json::to_vec(&loaded.play()?)?)
     }
 }

@@ -3,7 +3,7 @@
 mod lines;
 mod supervisor;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use resurge::time::Time;
@@ -64,7 +64,7 @@ impl Child {
 
 impl Caller {
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::sync::lock(&self.state)
     }
 
     fn now(&self) -> Time {

@@ -1,5 +1,6 @@
 //! The HTTP handler: one POST for each record, or for each batch.
 
+mod connections;
 mod deaths;
 mod request;
 mod tls;
@@ -24,6 +25,7 @@ use resurge::{Failure, Output, Record, Secret, Verdict, settings};
 use tower_service::Service;
 
 use super::Fault;
+use connections::{Connections, IDLE_TIMEOUT};
 use deaths::Coroner;
 use request::Template;
 pub use request::parse_url;
@@ -33,15 +35,17 @@ static ERROR: HeaderName = HeaderName::from_static("resurge-error");
 
 const RESET: &str = "ConnectionReset";
 
-/// Below the few seconds after which many servers close an idle connection, since a call that meets that close
-/// uses an attempt.
-const IDLE_TIMEOUT: Duration = Duration::from_millis(1500);
-
 /// What servers commonly accept of request headers.
 const USUAL_HEADER_BYTES_MAX: usize = 8 * 1024;
 
+enum Transport {
+    Http1(Connections),
+    /// Where HTTP/2 is set or may be negotiated, calls share a connection, which needs a task of its own.
+    Shared(Client<HttpsConnector<HttpConnector>, Full<Bytes>>),
+}
+
 pub struct Endpoint {
-    client: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
+    transport: Transport,
     template: Template,
     coroner: Coroner,
     /// The statuses that rules name. Any other success needn't go to the rules.
@@ -85,13 +89,15 @@ impl Endpoint {
         let template = Template::new(url, &topic.handler)?;
         // Ahead of the call's own timeout, so that an unreachable host is `unavailable` and uses no attempt.
         let connector = connector(&topic.handler, template.uri(), topic.timeout / 2)?;
-        let client = Client::builder(TokioExecutor::new())
-            .pool_timer(TokioTimer::new())
-            .pool_idle_timeout(IDLE_TIMEOUT)
-            .http2_only(topic.handler.http2 == Some(true))
-            .build(connector);
+        let transport = if topic.handler.http2.unwrap_or(template.uri().scheme_str() == Some("https")) {
+            let mut client = Client::builder(TokioExecutor::new());
+            client.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT);
+            Transport::Shared(client.http2_only(topic.handler.http2.is_some()).build(connector))
+        } else {
+            Transport::Http1(Connections::new(connector, template.uri()))
+        };
         let ruled_statuses = topic.policy.rules.iter().flat_map(|rule| rule.written.status.clone()).collect();
-        Ok(Self { client, coroner: Coroner::new(template.uri()), template, ruled_statuses })
+        Ok(Self { transport, coroner: Coroner::new(template.uri()), template, ruled_statuses })
     }
 
     pub async fn call(self: Arc<Self>, record: Record) -> Result<Vec<Output>, Failure> {
@@ -124,9 +130,13 @@ impl Endpoint {
 
     /// Gives a success's answer in JSON, which is empty if it has none.
     async fn send(&self, request: Request<Full<Bytes>>, is_batch: bool) -> Result<Vec<u8>, Failure> {
-        let result = match self.client.request(request).await {
-            Ok(response) => self.read(response, is_batch).await,
-            Err(error) => Err(broken(&error, error.is_connect())),
+        let read = |response| self.read(response, is_batch);
+        let result = match &self.transport {
+            Transport::Http1(connections) => connections.exchange(request, read).await,
+            Transport::Shared(client) => match client.request(request).await {
+                Ok(response) => read(response).await,
+                Err(error) => Err(broken(&error, error.is_connect())),
+            },
         };
         match result {
             // Boxed, so that its timers and sockets don't weigh on every call.
