@@ -13,7 +13,7 @@ import tools.jackson.databind.json.JsonMapper;
 public class OrdersController {
     public record Order(String id, long cents) {}
 
-    /** The class that had the `@KafkaListener` method, without its annotations. */
+    /** The class with the `@KafkaListener` method. Its annotations can go once resurge has taken over. */
     public interface OrderListener {
         void listen(Order order, int attempt) throws IOException;
     }

@@ -133,7 +133,7 @@ fn main() -> ExitCode {
 }
 
 fn on_runtime<T>(command: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    // The other cores are for librdkafka's threads and the service. Calls that move between threads cost a fifth more.
+    // The other cores are for librdkafka's threads and the service, and calls that move between threads cost more.
     let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
     let result = runtime.block_on(command);

@@ -1,5 +1,5 @@
 //! HTTP/1.1 connections that run inside their calls. hyper's own pool gives each a task, and the trips between the two
-//! cost a quarter of a call.
+//! are much of what a quick call costs.
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
