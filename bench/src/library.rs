@@ -97,6 +97,7 @@ pub fn run(job: &Job) -> Result<Run> {
                 (settings.group_type, settings.ordering) = (GroupType::Share, resurge::Ordering::None);
             } else if job.workload == Workload::Tiered {
                 (settings.retry.layout, settings.ordering) = (Some(Layout::Spring), resurge::Ordering::None);
+                (settings.retry.topic, settings.dead_letter.topic) = (Some("{topic}-journal".into()), None);
             }
         })
         .topic_handler(&job.topic, handler)
