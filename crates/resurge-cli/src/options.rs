@@ -185,12 +185,12 @@ impl Overrides {
 
     /// The file's settings with these on top. The default file may be missing if the brokers are given here.
     pub fn load(self, file: &FileOption) -> Result<Config, ConfigError> {
-        let needs_file = file.config.is_some() || self.brokers.is_none() || file.path().exists();
-        if needs_file && file.config.is_none() && !file.path().exists() {
+        let has_file = file.config.is_some() || file.path().exists();
+        if !has_file && self.brokers.is_none() {
             let help = "write one with `resurge init`, name it with --config, or give --brokers, --group and --topic";
             return Err(ConfigError::plain("there is no resurge.toml here", help));
         }
-        Ok(self.on_top_of(if needs_file { Config::from_file(file.path())? } else { Config::default() }))
+        Ok(self.on_top_of(if has_file { Config::from_file(file.path())? } else { Config::default() }))
     }
 
     /// Those that the `RESURGE_*` variables give, for a command that has none of the flags.

@@ -120,7 +120,7 @@ pub struct Index {
     lanes: HashTable<u32>,
     /// The heads that are away, by their due times. An item is stale if its slot has changed since.
     agenda: BinaryHeap<Reverse<(u32, u32)>>,
-    /// No head that it has seen waits beyond this, so their followers don't either.
+    /// The latest due time that it has seen. While that is near, followers are worth keeping in memory.
     pub latest_due: Time,
     epoch: Time,
 }

@@ -198,7 +198,7 @@ impl Partition {
         let eighths = match turn {
             Turn::Head if due <= now + HORIZON => 8,
             Turn::Head => 1,
-            _ if self.journal.index.latest_due <= now + HORIZON => 8,
+            _ if self.journal.index.latest_due <= now + HORIZON => 7,
             _ => 5,
         };
         if memory.may_keep(self.journal.loaded, eighths) {
