@@ -41,7 +41,8 @@ fn a_standby_that_stops_leaves_the_group() {
         let mut standby = topic.run(&server, protocol);
         let describe = format!("--describe --members --group {}", topic.name);
         let members = || topic.tool("consumer.group.ConsumerGroupCommand", &describe).matches(" resurge ").count();
-        eventually("both are members", || members() == 2);
+        let state = || topic.tool("consumer.group.ConsumerGroupCommand", &describe.replace("members", "state"));
+        eventually("both have joined", || members() == 2 && state().contains(" Stable "));
         standby.stop();
         assert_eq!((members(), active.owned()), (1, 1), "{protocol}");
     }
